@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 from datetime import timedelta
 
 import pytest
@@ -79,6 +80,39 @@ async def test_a_cancellation_waits_weeks_for_the_relay_and_is_gone_after_a_mont
         await harness.advance(timedelta(days=2))
         await harness.admin.connection.engine.tidy()
         assert [event for spec in (DELAYS, CANCELLATIONS) async for event in harness.admin.events(spec.name)] == []
+
+
+@with_sync
+async def test_a_delay_that_is_older_than_the_cancellations_waits_for_an_operator(open_bank, moved, site):
+    site.adopt((bank := open_bank()).app)
+    for number, id in enumerate(["forgotten", "wanted", "cancelled here", "cancelled later"]):
+        await bank.publish(moved, Moved(id, number), id=id, delay=timedelta(days=60))
+    await bank.publish(moved, Moved("plain", 9))
+    async with site.running(other := listener(moved)) as harness:
+        await other.cancel_delayed(moved, "forgotten")
+        site.skip(31 * 86_400)
+        await harness.admin.connection.engine.tidy()
+    await bank.transact(lambda tx: cancel(bank, tx, moved, "cancelled here"))
+    async with site.running(bank.app) as harness:
+        await bank.app.cancel_delayed(moved, "cancelled later")
+        await harness.advance(60)
+        forgotten, wanted = (await bank.db.outbox()).refused
+        assert (forgotten.id, wanted.id) == ("forgotten", "wanted")
+        await bank.rows(re.search("`(UPDATE .*?)`", wanted.reason)[1])
+        await bank.rows(re.search("`(DELETE .*?)`", forgotten.reason)[1])
+        await harness.advance(60)
+        await harness.advance(timedelta(days=30))
+        assert await cents(harness, moved) == [9, 1]
+
+
+@on_sqlite
+@with_sync
+async def test_a_delay_of_any_age_is_sent_if_nothing_was_ever_cancelled(open_bank, moved, site):
+    site.adopt((bank := open_bank()).app)
+    await bank.publish(moved, Moved("a", 1), delay=60)
+    site.skip(365 * 86_400)
+    async with site.running(bank.app) as harness:
+        assert await cents(harness, moved) == [1]
 
 
 @on_sqlite

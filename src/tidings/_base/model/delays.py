@@ -7,7 +7,7 @@ A timer is a delay that replaces the earlier ones of its id. It is one record, s
 
 A delay that waits in an outbox can be cancelled before it gets here. So each cancellation is also stored in a second
 topic, which keeps it for a month, and a relay looks there before it sends a delay. A delay that was on its way at that
-moment still meets the first copy, which the releaser keeps for some minutes.
+moment still meets the first copy, which the releaser keeps for some minutes. The relay refuses an older delay.
 """
 
 import zlib

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import aclosing, suppress
 from functools import partial
 from typing import NamedTuple
@@ -27,6 +27,8 @@ _SKEW = 300.0
 # A delay that is due later than this is left to meet its cancellation in the engine, which spares a scan of the outbox.
 _SOON = 600.0
 _LOOKUP_TIMEOUT = 5.0
+# The `staged` of a row that an operator wants sent, though it is older than the cancellations.
+_SEND_ANYWAY = 0
 
 # An id's latest cancellation from each outbox, and from outside any, catches all that its earlier ones do.
 _SCHEMA = """
@@ -47,6 +49,13 @@ class StagedDelay(NamedTuple):
     version: sequence.Version
 
 
+class Verdicts(NamedTuple):
+    """The rows of delays that must not be sent."""
+
+    cancelled: set[int]
+    doubtful: dict[int, str]  # Their cancellations may have expired. Each has the reason to give.
+
+
 class CancellationCheck:
     """A relay's check of the delays that it is about to send.
 
@@ -61,23 +70,35 @@ class CancellationCheck:
         self._since = math.inf
         self._read_to = 0
 
-    async def cancelled(self, delays: Sequence[StagedDelay], now: float) -> set[int]:
-        """The rows of those that a cancellation has caught: one in the engine, or one behind them in the outbox."""
-        behind: Mapping[tuple[str, str], list[delay_records.Cancellation]] = {}
-        if soon := {(delay.topic, delay.id) for delay in delays if delay.due < now + _SOON}:
-            behind = await self._store.run(partial(_staged_cancellations, names=soon, harness=self._harness), "read")
+    async def judge(self, delays: Sequence[StagedDelay]) -> Verdicts:
+        """A cancellation catches them whether it is in the engine, or behind them in the outbox."""
+        clock = self._client.clock
+        behind = await self._behind([it for it in delays if it.due < clock.now() + _SOON])
+        reach = -math.inf
         with suppress(NotFound):  # Nobody has cancelled anything yet.
             await self._read(min(delay.made for delay in delays) - _SKEW)
-        return {
+            [spec] = await self._client.ensure(delay_records.CANCELLATIONS)
+            if spec.retention and not self._harness:  # A harness has an engine and a clock of its own.
+                reach = clock.now() - spec.retention + 2 * _SKEW
+        old = [it for it in delays if it.made < reach]
+        behind |= await self._behind(old)  # Their cancellations may be held back behind them.
+        cancelled = {
             delay.version.number
             for delay in delays
             if any(it.follows(delay.made, delay.version) for it in behind.get((delay.topic, delay.id), ()))
             or self._is_cancelled_in_engine(delay)
         }
+        rows = [it.version.number for it in old if it.version.number not in cancelled]
+        return Verdicts(cancelled, await self._store.run(partial(_doubts, rows=rows), "read") if rows else {})
 
     def close(self) -> None:
         if self._index:
             self._index.close()
+
+    async def _behind(self, delays: Sequence[StagedDelay]) -> dict[tuple[str, str], list[delay_records.Cancellation]]:
+        names = {(delay.topic, delay.id) for delay in delays}
+        query = partial(_staged_cancellations, names=names, harness=self._harness)
+        return await self._store.run(query, "read") if names else {}
 
     def _is_cancelled_in_engine(self, delay: StagedDelay) -> bool:
         if self._index is None:
@@ -137,6 +158,19 @@ class StagedCancellations:
             if not done.is_set():
                 self._overdue.add(done)
         return found
+
+
+def _doubts(sql: Sql, rows: Sequence[int]) -> dict[int, str]:
+    """Why each of these old delays is held back, unless an operator has said to send it."""
+    approved = f"SELECT id FROM tidings_outbox WHERE staged = {_SEND_ANYWAY} AND id IN"
+    return {
+        row: (
+            "this delayed event has waited for longer than cancellations are kept, so it may have been cancelled. To "
+            f"send it, run `UPDATE tidings_outbox SET staged = {_SEND_ANYWAY} WHERE id = {row}`. To give it up, run "
+            f"`DELETE FROM tidings_outbox WHERE id = {row}`"
+        )
+        for row in set(rows) - {id for (id,) in sql.query_in(approved, rows)}
+    }
 
 
 def _staged_cancellations(

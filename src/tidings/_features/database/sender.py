@@ -134,7 +134,7 @@ class Sender:
     async def _find_cancelled(
         self, delays: Sequence[tuple[OutboxRow, OutboxBody, sequence.Version]], batch: SendBatch
     ) -> set[int]:
-        """If the engine is there but will not say, the delays are refused, so that other events still leave."""
+        """The delays of which the engine cannot or will not say are refused, so that other events still leave."""
         staged = []
         for row, body, version in delays:
             try:
@@ -146,8 +146,10 @@ class Sender:
                 )
             except FormatError as error:
                 batch.refuse(row, str(error))
+        if not staged:
+            return set()
         try:
-            return await self._cancellations.cancelled(staged, self._client.clock.now()) if staged else set()
+            cancelled, doubtful = await self._cancellations.judge(staged)
         except DatabaseError:
             raise
         except TidingsError as error:
@@ -155,6 +157,10 @@ class Sender:
             for row, _, _ in delays:
                 batch.refuse(row, f"cannot tell whether it has been cancelled: {error}")
             return set()
+        for row, _, _ in delays:
+            if row.id in doubtful:
+                batch.refuse(row, doubtful[row.id])
+        return cancelled
 
     async def _declare(self, stored: bytes, unusable: dict[bytes, str]) -> TopicSpec:
         """A topic that cannot be made is tried once for a shipment, and `unusable` keeps the reason."""
