@@ -1,7 +1,7 @@
 """Runs whose engine goes away, or goes back to a backup."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 
@@ -12,12 +12,13 @@ from tidings._features.commands.workflow_links import history_of
 from tidings._features.workflows.index import TERMS
 from tidings._features.workflows.intake import Intake
 from tidings._features.workflows.runner import Runner
+from tidings._features.workflows.save_log import Save, SaveLog
 from tidings._features.workflows.store import WorkflowStore
 from tidings.engines import guarded
 from tidings.engines.conformance.support.stage import write_lock
 from tidings.engines.conformance.support.waiting import DEADLINE, until
 from tidings.engines.database_reader import DatabaseReaders
-from tidings.extend import Client
+from tidings.extend import Client, SavedProgress, partition_of
 
 
 async def test_a_step_that_ends_while_the_engine_is_away_is_recorded_when_it_is_back(sqlite_url, caplog):
@@ -226,3 +227,51 @@ async def test_a_run_starts_again_when_only_the_history_has_lost_it(url, unique,
         await until(lambda: did.count("o1") > 1)
         await app.publish(payments, Paid("o1", 7))
         assert await operation.result(DEADLINE) == 7
+
+
+@pytest.mark.parametrize("is_back_first", [True, False], ids=["given back before the loss", "given back after it"])
+async def test_runs_start_again_though_another_worker_has_had_their_partition(sqlite_url, monkeypatch, is_back_first):
+    monkeypatch.setattr(guarded, "_CHECK_SPACING", (3600, 3600))
+    command, did = Command("checkout", Order, reply=int, key="id", partitions=2), Notebook()
+    app, other = (App("shop", sqlite_url, rebalance_delay=0) for _ in range(2))
+    ids = [f"o{number}" for number in range(6)]
+    assert {partition_of(id.encode(), 2) for id in ids} == {0, 1}
+
+    async def run(order, flow):
+        await flow.step(did.step(order.id))
+        return (await flow.wait(paid)).amount
+
+    async def have_owners(count):
+        groups = [await engine.inspect(it.name, it.topic) for it in await app.admin.subscriptions()]
+        return all(len(it.owners) == 2 and len(set(it.owners.values())) == count for it in groups if len(it.owners) < 3)
+
+    for each in (app, other):
+        each.workflow(command, hears=[paid])(run)
+    async with app.running(), AsyncExitStack() as visit:
+        engine = app.admin.connection.engine
+        operations = [app.operation(command, await app.send(command, Order(id))) for id in ids]
+        await until(lambda: set(did) == set(ids))
+        await until(app.admin.connection.is_idle)
+        await visit.enter_async_context(other.running())
+        await until(lambda: have_owners(2))
+        if is_back_first:
+            await visit.aclose()
+            await until(lambda: have_owners(1))
+        await engine.delete_topic((history := history_of(command.name)).name)
+        await engine.ensure([history])
+        for id in ids:  # Their records show the loss.
+            await app.send(command, Order(f"new {id}"))
+        await until(lambda: any(did.count(id) > 1 for id in ids))
+        await visit.aclose()
+        await until(lambda: all(did.count(id) > 1 for id in ids))
+        await app.publish_many(paid, [Paid(id, 7) for id in ids])
+        assert [await operation.result(DEADLINE) for operation in operations] == [7] * len(ids)
+
+
+def test_a_worker_remembers_its_saves_through_a_long_outage_but_not_through_another_workers_long_turn():
+    saves = SaveLog(None)
+    saves.add(Save(SavedProgress(5, b""), 0), now=0)
+    saves.end(now=1000)
+    assert saves.leads_to(SavedProgress(5, b""), now=90_000)
+    assert saves.leads_to(SavedProgress(6, b""), now=1060)
+    assert not saves.leads_to(SavedProgress(6, b""), now=90_000)

@@ -2,20 +2,18 @@
 
 An event that was settled may still be in its topic, though what it did to its run is lost. A worker that was stopped
 finds its progress restored too. One that ran on would never see the event again, so it remembers its saves, each with
-how far the history reached by then. Going back too far does no harm, since a run knows a repeat.
+how far the history reached by then. Going back a little too far does no harm, since a run knows a repeat.
 """
 
 import asyncio
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
 from math import inf
 
 from msgspec.structs import replace
 
-from tidings._features.workflows.machine import REMEMBERED_FOR
+from tidings._features.workflows.save_log import Save, SaveLog
 from tidings._features.workflows.store import WorkflowStore
 from tidings.extend import (
     Backoff,
@@ -33,18 +31,6 @@ from tidings.extend import (
 
 log = logging.getLogger("tidings.workflows")
 
-_MOST_SAVES = 64  # For each partition.
-_SAFE_TO_REPEAT = REMEMBERED_FOR - 86_400
-
-
-@dataclass(slots=True)
-class _Save:
-    """Progress that was saved for a claim, or granted with it."""
-
-    progress: SavedProgress | None
-    reached: int  # An offset of the history, below which lies all that its settled events did.
-    replaced: float = inf  # When the next was saved, and so about when the first events after it were settled.
-
 
 class LossGuard(GuardedMembership):
     """The membership of one of a workflow's subscriptions. After a loss it saves older progress, and is spent."""
@@ -54,7 +40,7 @@ class LossGuard(GuardedMembership):
         self._store = store
         self._registered = registered
         self._inner = inner
-        self._saves: dict[Claim, list[_Save]] = {}
+        self._logs: dict[Claim, SaveLog] = {}
         self._has_lost = False
         self._saving = asyncio.Lock()
         self._tasks = Tasks(store.client.fail)
@@ -67,7 +53,8 @@ class LossGuard(GuardedMembership):
     async def next_change(self) -> ClaimChange:
         change = await self._inner.next_change()
         if change.kind == "granted":
-            self._saves |= {claim: [_Save(claim.progress, 0)] for claim in change.claims}
+            for claim in change.claims:
+                self._take_up(claim)
         elif change.kind == "lost":
             self._forget(change.claims)
         return change
@@ -77,12 +64,8 @@ class LossGuard(GuardedMembership):
             if self._has_lost:
                 return []
             reached, now = self._store.reached, self._store.client.clock.now()
-            for claim in progress.keys() & self._saves.keys():
-                saves = self._saves[claim]
-                saves[-1].replaced = now
-                saves.append(_Save(progress[claim], reached))
-                if len(saves) > _MOST_SAVES:
-                    _thin_out(saves, now)
+            for claim in progress.keys() & self._logs.keys():
+                self._logs[claim].add(Save(progress[claim], reached), now)
             return await self._inner.save(progress)
 
     async def release(self, claims: Sequence[Claim]) -> None:
@@ -95,6 +78,7 @@ class LossGuard(GuardedMembership):
 
     async def close(self) -> None:
         self._store.on_loss.discard(self._note_loss)
+        self._forget(list(self._logs))
         await self._tasks.cancel()
         await self._inner.close()
 
@@ -104,37 +88,50 @@ class LossGuard(GuardedMembership):
     async def is_busy(self) -> bool:
         return self._has_lost
 
+    def _take_up(self, claim: Claim) -> None:
+        name, now = (self._registered.name, claim.partition), self._store.client.clock.now()
+        saves = self._store.save_logs.get(name)
+        # A repartition, after which older offsets mean nothing, gives the worker a new `registered`.
+        if not (saves and saves.registered is self._registered and saves.leads_to(claim.progress, now)):
+            saves = self._store.save_logs[name] = SaveLog(self._registered)
+        self._logs[claim] = saves
+        saves.add(Save(claim.progress, inf), now)  # Another worker may have saved it.
+        if saves.losses:
+            self._note_loss()
+
     def _forget(self, claims: Sequence[Claim]) -> None:
         for claim in claims:
-            self._saves.pop(claim, None)
+            if saves := self._logs.pop(claim, None):
+                saves.end(self._store.client.clock.now())
 
-    def _note_loss(self, read: Mark) -> None:
+    def _note_loss(self) -> None:
         if not self._has_lost:
             self._has_lost = True
             outage = Backoff(f"taking {self._registered.name!r} back to what its workflow's history still has")
-            self._tasks.start(outage.outlast(partial(self._go_back, read)))
+            self._tasks.start(outage.outlast(self._go_back))
 
-    async def _go_back(self, read: Mark) -> None:
-        client, registered = self._store.client, self._registered
+    async def _go_back(self) -> None:
         async with self._saving:
-            kept = await self._kept_of(read)
-            stored = (await client.group(registered.name, registered.topic)).progress
-            earliest, older = client.clock.now() - _SAFE_TO_REPEAT, {}
-            for claim, saves in self._saves.items():
-                recent = [it for it in saves if it.replaced > earliest]
-                # The history went on from there, so this save is older than a backup that has no more than `kept`.
-                safe = next((it for it in reversed(recent) if it.reached < kept), recent[0])
-                # What was restored may be older than the claim.
-                choices = (
-                    registered.checkpoint(claim.partition, it) for it in (safe.progress, stored.get(claim.partition))
-                )
-                older[claim] = replace(min(choices, key=lambda it: it.frontier), open=False).progress()
-            if older:
-                log.warning(
-                    "%s: the workflow's history has lost records, so its latest events run again", registered.name
-                )
-                await self._inner.save(older)
+            if logs := {claim: it for claim, it in self._logs.items() if it.losses}:
+                await self._save_older(logs)
         self.spent.set()
+
+    async def _save_older(self, logs: Mapping[Claim, SaveLog]) -> None:
+        """A claim that is lost meanwhile goes back when it is next granted."""
+        client, registered = self._store.client, self._registered
+        losses = {claim: len(it.losses) for claim, it in logs.items()}
+        kept = min([await self._kept_of(read) for read in {read for it in logs.values() for read in it.losses}])
+        stored = (await client.group(registered.name, registered.topic)).progress
+        safe, older = {claim: it.safe(kept, client.clock.now()) for claim, it in logs.items()}, {}
+        for claim, save in safe.items():
+            # What was restored may be older than all that this worker remembers.
+            choices = (
+                registered.checkpoint(claim.partition, it) for it in (save.progress, stored.get(claim.partition))
+            )
+            older[claim] = replace(min(choices, key=lambda it: it.frontier), open=False).progress()
+        log.warning("%s: the workflow's history has lost records, so its latest events run again", registered.name)
+        for claim in safe.keys() - set(await self._inner.save(older)):
+            logs[claim].went_back(safe[claim], losses[claim])
 
     async def _kept_of(self, read: Mark) -> int:
         """An offset below which the history is as it was."""
@@ -144,13 +141,3 @@ class LossGuard(GuardedMembership):
             if (first := await client.record_at(history, 0, 0)) and first.offset < read.end:
                 return (await client.find_rewinds(history, {0: read})).get(0, read.end)
         return 0
-
-
-def _thin_out(saves: list[_Save], now: float) -> None:
-    """Remove the one whose neighbours are the closest for their age."""
-
-    def gap(at: int) -> float:
-        before, after = saves[at - 1].replaced, saves[at].replaced
-        return (after - before) / (1 + abs(now - after))
-
-    del saves[min(range(1, len(saves) - 1), key=gap)]

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from tidings._features.workflows.index import HistoryIndex
 from tidings._features.workflows.inputs import INPUT, Cancel, Input, Resume, Tick, Work
+from tidings._features.workflows.save_log import SaveLog
 from tidings.commands import operation_store, workflow_links
 from tidings.extend import (
     APPEND_BYTES,
@@ -18,7 +19,6 @@ from tidings.extend import (
     Client,
     Component,
     EngineError,
-    Mark,
     OutgoingRecord,
     PublishError,
     TopicSpec,
@@ -45,7 +45,8 @@ class WorkflowStore(Component):
         self.inputs = workflow_links.inputs_of(name, partitions)
         self.last_term = 0  # The highest that this worker has taken, which a loss may have removed.
         self.on_reload: set[Callable[[], None]] = set()  # Called when the engine has lost records.
-        self.on_loss: set[Callable[[Mark], None]] = set()  # Called after that, with a mark of what had been read.
+        self.on_loss: set[Callable[[], None]] = set()  # Called after that, once each save log has the loss.
+        self.save_logs: dict[tuple[str, int], SaveLog] = {}  # By subscription and partition.
         # A mark that went on past a loss would end in a record that is there, and so say that nothing was lost.
         self.replica = client.replica(
             self.history.name, partial(HistoryIndex, self._rest), checks_each_read=True, on_load=self._loaded
@@ -176,8 +177,10 @@ class WorkflowStore(Component):
         self.index.end_load()
         if self._has_loaded:
             self._forget_what_was_read()
+            for saves in self.save_logs.values():
+                saves.losses.append(old.mark)
             for listener in self.on_loss:
-                listener(old.mark)
+                listener()
         self._has_loaded = True
 
     def _forget_what_was_read(self) -> None:
