@@ -9,6 +9,7 @@ from tests.features.database.banks import Moved, bank, record
 from tests.features.database.reading import caught_up, on_sqlite, with_sync
 from tests.features.database.shops import Customer, Orm, models_for
 from tidings import App, ConfigurationError, EntityTopic, Reject, Topic
+from tidings._core.log.readers import scan
 from tidings.engines.conformance.support.waiting import until
 
 moved = Topic("moved", Moved, key="account", partitions=2)
@@ -227,3 +228,26 @@ def test_a_bad_origin_is_refused_at_declaration(options, reason):
         App("billing").subscribe(moved, name="charge", **options)(print)
     with pytest.raises(ConfigurationError, match=reason):
         App("charge", **options)
+
+
+@on_sqlite
+@with_sync
+async def test_a_deleted_subscription_leaves_no_note_of_a_letter_though_that_died_again(deploy):
+    deaths = []
+
+    def reject(event, tx, message):
+        deaths.append(event.cents)
+        raise Reject("no")
+
+    await run(billing := deploy("billing", handler=reject), 1, 2)
+    async with billing.app.running():
+        await billing.app.admin.discard("billing.charge", ["1"])
+        await billing.app.admin.redrive("billing.charge")
+        await until(lambda: deaths.count(2) > 1)
+        await caught_up(billing)
+    async with App("operator", billing.app.url) as operator:
+        await operator.admin.delete_subscription("billing.charge")
+        engine = operator.admin.connection.engine
+        starts = dict(enumerate(await engine.locate("tidings.dead", "start")))
+        latest = {it.key: it.value async for batch in scan(engine, "tidings.dead", starts) for it in batch.records}
+    assert set(latest.values()) == {None}

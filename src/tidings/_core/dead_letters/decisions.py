@@ -81,9 +81,13 @@ async def copy_letters(connection: Connection, old: LetterOwner, new: LetterOwne
 
 
 async def remove_decisions(connection: Connection, registered: LetterOwner) -> None:
-    """Remove the notes of a subscription that is being deleted."""
-    store, (_, decided) = registered.letter_store, await _read(connection, registered)
-    tombstones = (connection.internal_record(store.spec, _PREFIX + key, None, store.partition) for key in decided)
+    """Remove the notes of a subscription that is being deleted, those about letters that have died again included."""
+    store, keys = registered.letter_store, set[bytes]()
+    start, prefix = {store.partition: registered.letters_from}, _PREFIX + store.prefix
+    async with aclosing(scan(connection.engine, store.spec.name, start)) as batches:
+        async for batch in batches:
+            keys.update(it.key for it in batch.records if it.value and it.key and it.key.startswith(prefix))
+    tombstones = (connection.internal_record(store.spec, key, None, store.partition) for key in keys)
     await connection.append_many(store.spec, tombstones)
 
 
