@@ -47,7 +47,8 @@ async def publish_file(
         contract = contract_in(connection.catalogue, topic)
         mapping = CatalogueMapping(topic, connection.catalogue.get(DECLARATIONS, topic), key, keyless, contract)
     spec = existing.get(declared.name, declared)
-    builder = RecordBuilder(spec, mapping, connection.source, connection.clock.stamp)
+    erasable = spec.name in connection.packer.erasable
+    builder = RecordBuilder(spec, mapping, connection.source, connection.clock.stamp, erasable)
     records = (builder.build(place, json) for place, json in events_in(file))
 
     with SpooledTemporaryFile(4 * _CHUNK_BYTES) as spool:

@@ -92,7 +92,7 @@ class CatalogueMapping:
         contract: Contract | None = None,
     ) -> None:
         self.event_type = declared.event_type if declared else topic
-        self.content_type = declared.content_type if declared else JsonCodec.content_type
+        self.content_type = _content_type(declared, contract or Contract())
         self._topic = topic
         self._declared = declared
         self._told = key is not None or keyless
@@ -102,12 +102,10 @@ class CatalogueMapping:
 
     def encode(self, json: bytes) -> bytes:
         """The JSON as it is. It raises if the topic is undeclared and no key was named, or holds another format."""
-        declared = self._declared
-        if declared is None:
-            if not self._told:
-                raise self._unknown_key("no service has declared it here. Start the service once, or give")
-        elif not is_json(self.content_type) and self.content_type != BytesCodec.content_type:
+        if not _takes_json(self.content_type):
             raise self._needs_code(f"holds {self.content_type}")
+        if self._declared is None and not self._told:
+            raise self._unknown_key("no service has declared it here. Start the service once, or give")
         return json
 
     def decode(self, data: bytes) -> Any:
@@ -144,13 +142,32 @@ class CatalogueMapping:
         )
 
     def _needs_code(self, why: str) -> ConfigurationError:
-        return ConfigurationError(f"topic {self._topic!r} {why}, so publishing JSON to it needs --app MODULE:APP")
+        return ConfigurationError(
+            f"topic {self._topic!r} {why}, so publishing JSON to it needs `tidings publish --app MODULE:APP`"
+        )
+
+
+def _content_type(declared: TopicDeclaration | None, contract: Contract) -> str:
+    """A service that passes the events on as bytes may have declared the topic. Then its schemas tell the format."""
+    stated = declared.content_type if declared else JsonCodec.content_type
+    if declared and stated != BytesCodec.content_type:
+        return stated
+    schemas = [*(it.schema for it in contract.consumers.values()), *map(contract.written_by, contract.producers)]
+    formats = [it.format for it in schemas if it]
+    return f"application/{formats[0]}" if formats and "json" not in formats else stated
+
+
+def _takes_json(content_type: str) -> bool:
+    return is_json(content_type) or content_type == BytesCodec.content_type
 
 
 class RecordBuilder:
     """Builds a topic's records from JSON, which is a plain event or a CloudEvent."""
 
-    def __init__(self, topic: TopicSpec, mapping: EventMapping, source: str, now: Callable[[], float]) -> None:
+    def __init__(
+        self, topic: TopicSpec, mapping: EventMapping, source: str, now: Callable[[], float], erasable: bool = False
+    ) -> None:
+        self._erasable = erasable
         self._topic = topic
         self._mapping = mapping
         self._source = source
@@ -164,6 +181,8 @@ class RecordBuilder:
             record = self._from_cloudevent(json) if is_cloudevent else self._from_plain(json)
             if self._topic.compacted and record.key is None:
                 raise InvalidEvent("it has no key, and every event of an entity topic needs one")
+            if self._erasable and not record.key:
+                raise InvalidEvent("it has no key, by which it could be erased")
             if is_cloudevent or len(record.value or b"") > SURELY_FITS:
                 check_size(record)
         except ConfigurationError:
@@ -187,6 +206,9 @@ class RecordBuilder:
         check_nesting(bytes(members.get("data", b"")))
         envelope, data = from_structured(msgspec.json.encode(members))
         envelope.setdefault("time", format_time(self._now()))
+        mapping = self._mapping
+        if data is not None and is_json(envelope.get("datacontenttype", "")) and not _takes_json(mapping.content_type):
+            data, envelope["datacontenttype"] = mapping.encode(data), mapping.content_type
         return self._completed(key, data, envelope)
 
     def _completed(self, key: bytes | None, data: bytes | None, envelope: dict[str, str]) -> OutgoingRecord:

@@ -93,7 +93,8 @@ async def publish(call: ApiCall) -> object:
     [spec] = await connection.ensure(await call.admin.topic(check_topic_name(call.name)))
     contract = contract_in(connection.catalogue, spec.name)
     rules = _RulesWithKey(spec.name, connection.catalogue.get(DECLARATIONS, spec.name), event.key, contract)
-    record = RecordBuilder(spec, rules, _SOURCE, connection.clock.stamp).build("The event", event.data.strip().encode())
+    builder = RecordBuilder(spec, rules, _SOURCE, connection.clock.stamp, spec.name in connection.packer.erasable)
+    record = builder.build("The event", event.data.strip().encode())
     if event.key and record.key != rules.normal(encode_key(event.key)):
         raise InvalidEvent("the Key differs from the event's partitionkey. Make them the same, or leave Key empty")
     offset = await connection.append(spec, record)
