@@ -58,6 +58,7 @@ from tidings._features.schedules.timetable import Cron, Every
 from tidings._features.workflows import inputs
 from tidings._features.workflows.archive import EndedRun
 from tidings._features.workflows.chain import HistoryRecord
+from tidings._features.workflows.erasure import StepResult
 from tidings._features.workflows.state import Change, Ending, KeptEvent, Run, Step
 from tidings._http.gateway.positions import Position
 from tidings._http.gateway.reservations import Reservation
@@ -280,6 +281,7 @@ VALUES = {
     "retention entry": [3600.0],
     "blob entry": [LedgerEntry(TIME, "k1"), LedgerEntry(None, "")],
     "result of a step": [b"7"],
+    "encrypted result of a step": [StepResult(b"7"), StepResult(data_keys=(("visits", "k1"),), encrypted=b"hidden")],
     "unheard event": [KEPT],
     "timeline": [((), b"mark"), (((7, 1), (9, 3)), b"mark")],
     "view": [

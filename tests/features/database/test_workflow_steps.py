@@ -10,8 +10,11 @@ from sqlalchemy.orm import Session
 
 from tests.features.database.backups import back_up
 from tests.features.database.banks import Moved, record
-from tidings import Command, CommandFailed, Message, Reject
+from tidings import Command, CommandFailed, Message, Reject, Topic, Unavailable
+from tidings._features.database.steps import _RESULT
+from tidings._features.workflows.erasure import revealed_result
 from tidings._features.workflows.performer import Performer
+from tidings.extend import Client
 from tidings.testing import Harness
 
 pay = Command("pay", int, reply=int)
@@ -62,6 +65,35 @@ async def test_a_step_whose_result_is_lost_after_its_commit_takes_effect_once(op
         assert await operation.result(timeout=60) == 2
         assert await harness.published(moved) == [Moved("a", -5)]
     assert (await bank.entries(), calls) == ([("a", -5)], [5, 5])
+
+
+async def test_the_result_of_a_step_for_an_erasable_event_is_kept_encrypted(open_bank, monkeypatch):
+    bank, calls, step = open_bank(), [], Performer._step
+    visits = Topic("visits", str, key=lambda text: "ann", erasable=True)
+    note = Command("note", str, reply=str, key=len)
+
+    async def lose_the_result(self, session, job, lane):
+        outcome = await step(self, session, job, lane)
+        if lane.attempt == 1:
+            raise OSError("after the commit")
+        return outcome
+
+    monkeypatch.setattr(Performer, "_step", lose_the_result)
+    function = steps_of(bank, lambda amount, tx: calls.append(amount) or amount)
+
+    @bank.app.workflow(note, on=visits)
+    async def run(text, flow):
+        return str(await flow.step(function, int(text)))
+
+    async with Harness(bank.app) as harness:
+        await harness.publish(visits, "123456789", id="v")
+        await harness.advance(60)
+        assert (await bank.app.operation(note, "v").result(timeout=60), len(calls)) == ("123456789", 1)
+        [(kept,)] = await bank.db.store.run(lambda sql: sql.query("SELECT body FROM tidings_views"), "read")
+        assert b"123456789" not in bytes(kept)
+        await harness.admin.erase("visits", "ann")
+        with pytest.raises(Unavailable, match="erased"):
+            await revealed_result(Client.of(bank.app.admin), _RESULT.decode(bytes(kept)))
 
 
 async def test_only_a_step_that_has_committed_is_undone_and_the_records_go_in_time(open_bank):

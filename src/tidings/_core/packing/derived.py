@@ -1,8 +1,9 @@
 """DerivedCipher: the encryption of what a feature makes of erasable events, so that it is erased with them."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from msgspec import msgpack
@@ -53,29 +54,34 @@ class DerivedCipher:
         return self._keys.index.erased_ids(topic, key)
 
     def is_erased(self, value: Derived) -> bool:
-        return bool(value.data_keys) and self._secret(value) is None
+        return bool(value.data_keys) and self._secret(value.data_keys) is None
 
     def hide(self, value: D) -> D:
         """The value as it is to be stored."""
-        if not value.data_keys:
-            return value
-        secret = self._secret(value)
-        return replace(value.without_data(), encrypted=encrypt(secret, msgpack.encode(value)) if secret else b"")
+        return _hidden(self._secret(value.data_keys), value) if value.data_keys else value
+
+    def hider(self, data_keys: Iterable[DataKeyName]) -> Callable[[D], D]:
+        """`hide` for values with these data keys, of which there is one at least. It can be called on any thread."""
+        return partial(_hidden, self._secret(data_keys))
 
     def reveal(self, stored: D) -> D:
         """The value that was hidden. One that has been erased stays without its data."""
         if not stored.encrypted:
             return stored
-        if (secret := self._secret(stored)) is None:
+        if (secret := self._secret(stored.data_keys)) is None:
             return replace(stored, encrypted=b"")
         if (data := decrypt(secret, stored.encrypted)) is None:
             raise FormatError("a stored value is damaged: its data keys do not decrypt it")
         return msgpack.decode(data, type=type(stored))
 
-    def _secret(self, value: Derived) -> bytes | None:
+    def _secret(self, data_keys: Iterable[DataKeyName]) -> bytes | None:
         index, secret = self._keys.index, hashlib.blake2b(digest_size=32, person=b"tidings derived")
-        for topic, id in value.data_keys:
+        for topic, id in data_keys:
             if index.is_erased(id) or (key := index.by_id(topic, id)) is None or key.is_overwritten:
                 return None
             secret.update(key.secret)
         return secret.digest()
+
+
+def _hidden(secret: bytes | None, value: D) -> D:
+    return replace(value.without_data(), encrypted=encrypt(secret, msgpack.encode(value)) if secret else b"")

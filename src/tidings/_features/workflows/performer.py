@@ -111,8 +111,10 @@ class Performer:
         outcome: tuple[bytes, Fault | None]
         try:
             if bound.store:
-                once = bound.in_transaction((message_id(job.run, ""), message.id, None), [*arguments, message], encode)
-                outcome = await self._call(session, job, once, (), record, message), None
+                ids, hide = (message_id(job.run, ""), message.id, None), erasure.result_hider(self._client, job.run)
+                once = bound.in_transaction(ids, [*arguments, message], lambda result: hide(encode(result)))
+                kept = await self._call(session, job, once, (), record, message)
+                outcome = await self._outage.outlast(partial(erasure.revealed_result, self._client, kept)), None
                 job.step.committed = True
             else:
                 outcome = (
@@ -130,11 +132,12 @@ class Performer:
         call, fault = job.call, within.step.fault
         assert call
         is_resumed = fault is not None and fault.kind == ResultChanged.__name__
+        hide = erasure.result_hider(self._client, job.run)
 
         def encode(result: object) -> bytes:
             if functions.encode_result(call.name, call.options["codec"], result) != job.step.result and not is_resumed:
                 raise ResultChanged(call.name)
-            return job.step.result
+            return hide(job.step.result)
 
         arguments = call.copy_arguments()
         record, message = self._message(session, job, lane)
