@@ -24,6 +24,7 @@ TOPIC_NAME_LENGTH = 200
 NAME_LENGTH = 100
 
 INTERNAL_PREFIX = "tidings."
+UNREAD_PREFIX = "tidings.unread."  # Of the topic in which a source sets aside what does not fit its own.
 
 
 def check_name(name: str, what: str, longest: int = NAME_LENGTH) -> str:

@@ -14,6 +14,7 @@ from datetime import UTC, datetime
 from uuid import UUID
 
 from tidings._base.errors import ConfigurationError, FormatError, NotFound
+from tidings._base.limits import UNREAD_PREFIX
 from tidings._base.model.cloudevents import ERASED
 from tidings._base.model.delays import DELAYED, DELAYS, DUE, key_prefix
 from tidings._base.model.keys import Key, decode_key, encode_key, partition_of
@@ -159,9 +160,13 @@ async def _discard_letters(connection: Connection, topic: str, key: bytes) -> in
     """That also releases the key where one of them holds it."""
     discarded = 0
     for name, entry in connection.catalogue.all(REGISTRATIONS).items():
-        if entry.topic == topic:
+        if entry.topic == topic or entry.topic.startswith(UNREAD_PREFIX):
             letters = DeadLetterAdmin(connection, await RegisteredSubscription.of(connection, name, entry))
-            if found := [it for it in await letters.entries() if it.key == key and not it.is_tombstone]:
+            found = [it for it in await letters.entries() if it.key == key and not it.is_tombstone]
+            if entry.topic != topic:  # The letters of a source of another topic can still be read, and stay.
+                erased = {(it.partition, it.offset) async for it in letters.all(found) if it.data is None}
+                found = [it for it in found if (it.partition, it.offset) in erased]
+            if found:
                 discarded += await letters.request_entries("discard", found)
     return discarded
 
@@ -198,7 +203,7 @@ def _not_reached(subscriptions: Mapping[str, object], unencrypted: int) -> list[
         "Backups, and any engine that this one was moved from. Keep `tidings erasures --json` for a restore.",
         "Your own tables, your database's free space and log, and your services' logs and traces.",
         "Whatever readers with no subscription have kept, such as the clients of a gateway's streams.",
-        "Messages that a connector's source could not fit into the topic, which are its own unencrypted dead letters.",
+        "Dead letters of a connector's source in which no key could be read, since nothing tells whose they are.",
     ]
     if unencrypted:
         cause = "before the topic was erasable or by another program"

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec import Struct
 
 from tidings._base.errors import ConfigurationError, EngineError, FormatError, NotFound
+from tidings._base.limits import UNREAD_PREFIX
 from tidings._base.model.formats import Format
 from tidings._base.model.log import Batch, OutgoingRecord, Record, TopicSpec
 from tidings._base.model.outgoing_records import random_id
@@ -71,7 +72,7 @@ class DataKey(NamedTuple):
 
 _SCHEMA = """
 PRAGMA secure_delete = ON;
-CREATE TABLE keys (topic TEXT, id TEXT, key BLOB, secret BLOB, offset INTEGER, PRIMARY KEY (topic, id));
+CREATE TABLE keys (topic TEXT, id TEXT, key BLOB, secret BLOB, offset INTEGER, PRIMARY KEY (id, topic));
 CREATE INDEX keys_by_key ON keys (topic, key);
 CREATE TABLE erasures (topic TEXT, id TEXT, key BLOB, time REAL, PRIMARY KEY (topic, id));
 CREATE INDEX erasures_by_key ON erasures (topic, key);
@@ -96,6 +97,9 @@ class KeyIndex:
                 self.version = object()
 
     def by_id(self, topic: str, id: str) -> DataKey | None:
+        """What a source sets aside is encrypted with a data key of the topic that it was meant for."""
+        if topic.startswith(UNREAD_PREFIX):
+            return next(iter(self._keys("id = ?", id)), None)
         return next(iter(self._keys("topic = ? AND id = ?", topic, id)), None)
 
     def of_key(self, topic: str, key: bytes) -> list[DataKey]:

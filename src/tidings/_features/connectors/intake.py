@@ -1,7 +1,8 @@
 """The intake of a source, which stores messages in its topic, or keeps them as its dead letters.
 
 What does not fit goes to an internal topic. The source's subscription reads that, and rejects each event at first
-sight. So these dead letters are listed, redriven and discarded like any others.
+sight. So these dead letters are listed, redriven and discarded like any others. Their data is packed as for the
+source's topic, so that it is erased with its key there.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from tidings._features.connectors.incoming import DELETED, Incoming
 from tidings.extend import (
@@ -36,8 +38,6 @@ from tidings.extend import (
     misfit,
 )
 
-UNREAD_PREFIX = "tidings.unread."
-
 _REASON, _PART = "connectorerror", "connectorpart"
 _PART_BYTES = 800 * 1024
 _SURELY_FITS = limits.EVENT_BYTES - limits.KEY_BYTES - limits.ATTRIBUTES_BYTES
@@ -46,7 +46,7 @@ _FEW_ATTRIBUTES = 12
 
 def unread_topic(source: str) -> Topic[bytes]:
     """Its events are copied to the dead letters at once, so it need not keep them for long."""
-    return InternalTopic(UNREAD_PREFIX + source, bytes, partitions=1, retention=7 * 86_400)
+    return InternalTopic(limits.UNREAD_PREFIX + source, bytes, partitions=1, retention=7 * 86_400)
 
 
 class Intake:
@@ -57,20 +57,23 @@ class Intake:
         self._topic = topic if isinstance(topic, Topic) else None
         self._spec = topic.spec if isinstance(topic, Topic) else topic
         self._unread = unread
-        self._mapping: Topic[Any] | CatalogueMapping
+        self._mapping: CatalogueMapping
         self.event_type = self._spec.name
 
     async def prepare(self) -> None:
         """Call this before each list of events."""
-        client, name = self._client, self._spec.name
+        client = self._client
         if self._topic:
             await client.publish_records(self._topic, [])
-            self._mapping = self._topic
+            self.event_type = self._topic.event_type
         else:
             [self._spec] = await client.ensure(self._spec)
-            declared = client.catalogue.get(DECLARATIONS, name)
-            self._mapping = CatalogueMapping(name, declared, None, False, contract_in(client.catalogue, name))
-        self.event_type = self._mapping.event_type
+            self._mapping = self._declared_mapping()
+            self.event_type = self._mapping.event_type
+
+    def _declared_mapping(self) -> CatalogueMapping:
+        catalogue, name = self._client.catalogue, self._spec.name
+        return CatalogueMapping(name, catalogue.get(DECLARATIONS, name), None, False, contract_in(catalogue, name))
 
     async def sort(self, events: Sequence[Incoming]) -> tuple[list[OutgoingRecord], list[OutgoingRecord], int]:
         """The records for the topic, those for the dead letters, and the number of messages among the latter."""
@@ -91,7 +94,13 @@ class Intake:
         else:  # Publishing would put a declaration of ours in the place of its owner's.
             await self._client.append_many(self._spec, good)
         if bad:
-            await self._client.publish_records(self._unread, bad)
+            await self._client.publish_records(self._unread, await self._packed(bad))
+
+    async def _packed(self, letters: Sequence[OutgoingRecord]) -> list[OutgoingRecord]:
+        """The attributes are left out meanwhile, since with them a letter might be taken for a large event."""
+        name = self._spec.name
+        packed = await self._client.packer.pack(name, [OutgoingRecord(name, it.key, it.value, {}) for it in letters])
+        return [replace(it, value=data.value) for it, data in zip(letters, packed, strict=True)]
 
     async def reconsider(self, data: bytes, message: Message) -> None:
         """Make a dead letter of an unread message, or put one that is redriven into the topic if it fits now."""
@@ -129,6 +138,8 @@ class Intake:
             record.key = self._topic.keys.encode(event.key) if self._topic else encode_key(event.key)
         if record.key is None and self._spec.compacted:
             raise InvalidEvent("it has no key, and every event of an entity topic needs one")
+        if not record.key and name in self._client.packer.erasable:
+            raise InvalidEvent("it has no key, by which it could be erased")
         if len(event.data) > _SURELY_FITS // 6 or len(attributes) > _FEW_ATTRIBUTES:  # JSON can swell text sixfold.
             check_size(record, large)
         return record
@@ -149,7 +160,6 @@ class Intake:
 
     def _untyped(self, event: Incoming) -> OutgoingRecord:
         mapping, key = self._mapping, None
-        assert isinstance(mapping, CatalogueMapping)
         if "datacontenttype" not in event.attributes:
             event.attributes["datacontenttype"] = _guess_type(event)
         with suppress(ConfigurationError):  # The key comes from code, so the broker's group stands in.
@@ -169,9 +179,7 @@ class Intake:
 
     def _letters(self, event: Incoming, error: InvalidEvent) -> Iterator[OutgoingRecord]:
         """One, or for a message that is too large for an event, one for each of its parts."""
-        reason, key = headline(error).removeprefix("InvalidEvent: ")[:240], None
-        with suppress(InvalidEvent):
-            key = encode_key(event.key)
+        reason, key = headline(error).removeprefix("InvalidEvent: ")[:240], self._key_of_letter(event)
         attributes = event.attributes | {_REASON: reason}
         whole = OutgoingRecord(self._unread.name, key, event.data, attributes)
         try:
@@ -189,6 +197,24 @@ class Intake:
                 _REASON: f"{reason}. This is part {number} of {len(starts)}",
             }
             yield OutgoingRecord(whole.topic, key, event.data[start : start + _PART_BYTES], attributes | part)
+
+    def _key_of_letter(self, event: Incoming) -> bytes | None:
+        """The broker's key. For an erasable topic it is the key that the event would have had, if that can be read."""
+        topic = self._topic
+        if self._spec.name not in self._client.packer.erasable:
+            with suppress(InvalidEvent):
+                return encode_key(event.key)
+            return None
+        with suppress(Exception):  # The user's validators and key function may raise anything.
+            if topic and (key := topic.key_of(topic.codec.decode(event.data))):
+                return key
+        mapping = self._declared_mapping() if topic else self._mapping
+        with suppress(Exception):
+            if key := mapping.key_of(event.data):
+                return mapping.normal(key)
+        with suppress(InvalidEvent):
+            return mapping.normal(topic.keys.encode(event.key) if topic else encode_key(event.key))
+        return None
 
 
 def _guess_type(event: Incoming) -> str:
