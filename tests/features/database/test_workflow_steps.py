@@ -35,8 +35,20 @@ def steps_of(bank, work):
     return {"sync": plain, "async": awaited}.get(getattr(bank, "library", "")) or bank.db.step(in_django)
 
 
+def lose_result_of_attempt(attempt, monkeypatch):
+    step = Performer._step
+
+    async def lose_the_result(self, session, job, lane):
+        outcome = await step(self, session, job, lane)
+        if lane.attempt == attempt:
+            raise OSError("after the commit")
+        return outcome
+
+    monkeypatch.setattr(Performer, "_step", lose_the_result)
+
+
 async def test_a_step_whose_result_is_lost_after_its_commit_takes_effect_once(open_bank, moved, monkeypatch):
-    bank, calls, step = open_bank(), [], Performer._step
+    bank, calls = open_bank(), []
 
     def debit(amount, tx):
         calls.append(amount)
@@ -46,13 +58,7 @@ async def test_a_step_whose_result_is_lost_after_its_commit_takes_effect_once(op
             raise OSError("before the commit")
         return len(calls)
 
-    async def lose_the_result(self, session, job, lane):
-        outcome = await step(self, session, job, lane)
-        if lane.attempt == 2:
-            raise OSError("after the commit")
-        return outcome
-
-    monkeypatch.setattr(Performer, "_step", lose_the_result)
+    lose_result_of_attempt(2, monkeypatch)
     function = steps_of(bank, debit)
 
     @bank.app.workflow(pay)
@@ -68,17 +74,11 @@ async def test_a_step_whose_result_is_lost_after_its_commit_takes_effect_once(op
 
 
 async def test_the_result_of_a_step_for_an_erasable_event_is_kept_encrypted(open_bank, monkeypatch):
-    bank, calls, step = open_bank(), [], Performer._step
+    bank, calls = open_bank(), []
     visits = Topic("visits", str, key=lambda text: "ann", erasable=True)
     note = Command("note", str, reply=str, key=len)
 
-    async def lose_the_result(self, session, job, lane):
-        outcome = await step(self, session, job, lane)
-        if lane.attempt == 1:
-            raise OSError("after the commit")
-        return outcome
-
-    monkeypatch.setattr(Performer, "_step", lose_the_result)
+    lose_result_of_attempt(1, monkeypatch)
     function = steps_of(bank, lambda amount, tx: calls.append(amount) or amount)
 
     @bank.app.workflow(note, on=visits)
