@@ -5,14 +5,13 @@ from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from tidings._base.errors import EngineError, InvalidEvent, PublishError
-from tidings._base.model.causes import output_order
 from tidings._base.model.command import Command
 from tidings._base.model.durations import Duration
 from tidings._base.model.keys import Key
 from tidings._base.model.outgoing_records import Attributes, correlated
 from tidings._base.model.topic import Topic
-from tidings._base.runtime.greenlets import has_greenlets
 from tidings._core.client import writes
+from tidings._core.client.background import Shortcut
 from tidings._core.client.connection import Connection
 from tidings._core.client.publisher import APPEND_RECORDS
 from tidings._core.extensions.app_core import AppCore
@@ -48,16 +47,10 @@ class SyncApp:
     ) -> str:
         """Like `App.publish`. It blocks until the event is stored."""
         attributes = correlated(attributes, correlation_id)
-        is_simple = delay is None and replace is False and isinstance(topic, Topic) and not topic.has_registry
-        may_skip_loop = is_simple and not output_order(topic.name) and not has_greenlets()
-        connection = self._core.background.idle_connection() if may_skip_loop else None
-        if not (connection and (spec := connection.prepared(topic))):
-            return self._store(lambda it: writes.publish(it, topic, event, id, attributes, delay, replace))
-        # With nothing to wait for, the caller's thread does what it can: waking another takes longer than that.
-        record = connection.stamped(writes.new_record(connection, topic, event, id, attributes))
-        if remainder := connection.append_now(spec, record):
-            self._store(remainder)
-        return record.attributes["id"]
+        return self._store(
+            lambda it: writes.publish(it, topic, event, id, attributes, delay, replace),
+            lambda it: writes.publish_now(it, topic, event, id, attributes, delay, replace),
+        )
 
     def publish_many(
         self,
@@ -119,9 +112,9 @@ class SyncApp:
         """Disconnect. The next call connects again."""
         self._core.background.close()
 
-    def _store(self, work: Callable[[Connection], Coroutine[Any, Any, T]]) -> T:
+    def _store(self, work: Callable[[Connection], Coroutine[Any, Any, T]], shortcut: Shortcut[T] | None = None) -> T:
         try:
-            return self._core.block_on(lambda: work(self._core.connections.current()))
+            return self._core.background.use_connection(work, shortcut)
         except EngineError as error:
             if isinstance(error, PublishError):
                 raise

@@ -19,6 +19,7 @@ from tidings._base.model.topic import Topic
 T = TypeVar("T")
 
 Attributes = Mapping[str, str | int | bool]  # What a publisher adds to an event's envelope.
+Stamp = Callable[[str, str, float, str | None, Attributes | None], dict[str, str]]  # `stamp`, or a `batch_stamp()`.
 
 # These count toward no limit on an event, so that turning tracing on, here or upstream, gets none refused.
 TRACE_CONTEXT = frozenset({"traceparent", "tracestate"})
@@ -37,40 +38,17 @@ def event_record(
     id: str | None = None,
     attributes: Attributes | None = None,
     large: bool = False,
+    batch: Stamp | None = None,
 ) -> OutgoingRecord:
     """Raises InvalidEvent, naming the topic and the cause. `large` says that there is a blob store."""
     try:
-        envelope = stamp(source, topic.event_type, now, id, attributes)
+        envelope = (batch or stamp)(source, topic.event_type, now, id, attributes)
     except (InvalidEvent, AttributeError, TypeError) as error:
         raise _refusal(topic, error) from error
     record = enveloped(topic, event, envelope, bool(attributes), large)
     if id is None:
         _derive_id(topic, record)
     return record
-
-
-def record_maker(
-    topic: Topic[T], source: str, now: Callable[[], float], attributes: Attributes | None, large: bool
-) -> Callable[[T, str | None], OutgoingRecord]:
-    """`event_record` for many events of one call, which share all of their envelopes but the id and the time."""
-    shared: dict[str, str] = {}
-    ids, measure = _random_ids(), bool(attributes)
-
-    def record_of(event: T, id: str | None) -> OutgoingRecord:
-        try:
-            if not shared:
-                shared.update(stamp(source, topic.event_type, 0, "-", attributes))
-            envelope = shared.copy()
-            envelope["id"] = next(ids) if id is None else attribute_text("id", id)
-        except (InvalidEvent, AttributeError, TypeError) as error:
-            raise _refusal(topic, error) from error
-        envelope["time"] = format_time(now())
-        record = enveloped(topic, event, envelope, measure, large)
-        if id is None:
-            _derive_id(topic, record)
-        return record
-
-    return record_of
 
 
 def enveloped(
@@ -133,6 +111,22 @@ def stamp(
         if names := from_headers(attributes):
             envelope[FROM_HEADERS] = names
     return envelope
+
+
+def batch_stamp() -> Stamp:
+    """A quicker `stamp` for the events of one call, whose envelopes differ only in the id and the time."""
+    shared: dict[str, str] = {}
+    ids = _random_ids()
+
+    def copy(source: str, event_type: str, now: float, id: str | None, attributes: Attributes | None) -> dict[str, str]:
+        if not shared:
+            shared.update(stamp(source, event_type, 0, "-", attributes))
+        envelope = shared.copy()
+        envelope["id"] = next(ids) if id is None else attribute_text("id", id)
+        envelope["time"] = format_time(now)
+        return envelope
+
+    return copy
 
 
 def caused_envelope(source: str, event_type: str, now: float, id: str, cause: dict[str, str] | None) -> dict[str, str]:

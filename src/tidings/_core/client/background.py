@@ -8,11 +8,15 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from tidings._base.runtime.greenlets import has_greenlets
 from tidings._base.runtime.loop_thread import LoopThread
-from tidings._core.client.connection import Connection
+from tidings._core.client.connection import Connection, Remainder
 from tidings._core.client.connections import Connections
 
 T = TypeVar("T")
+
+# A way to make a call on its caller's thread. It gives the result and any work left for the loop, or None to decline.
+Shortcut = Callable[[Connection], tuple[T, Remainder | None] | None]
 
 
 @dataclass
@@ -39,29 +43,23 @@ class BackgroundLoop:
 
     def call(self, work: Callable[[], Coroutine[Any, Any, T]], *, connect: bool = True) -> T:
         """Run work, with the app open unless `connect` is False, and wait for its result."""
-
-        async def run() -> T:
-            if connect and not loop.connection:
-                connection = await self._connections.enter()
-                if loop.connection:  # Another thread's first call got there meanwhile.
-                    await self._connections.exit()
-                loop.connection = connection
-            return await work()
-
         _check_caller()
-        loop = self._loops.get(os.getpid()) or self._start()
-        try:
-            loop.calls.add(run)
-            # The caller's context goes along, and with it the event that the caller may be handling.
-            return loop.thread.call(run())
-        finally:
-            loop.calls.discard(run)
+        return self._hand_over(work, connect)
+
+    def use_connection(self, work: Callable[[Connection], Coroutine[Any, Any, T]], shortcut: Shortcut[T] | None) -> T:
+        """Like `call`. While the connection is idle the shortcut is tried first, since waking a thread takes long."""
+        _check_caller()
+        if not (shortcut and (idle := self.idle_connection()) and (begun := shortcut(idle))):
+            return self._hand_over(lambda: work(self._connections.current()))
+        result, remainder = begun
+        if remainder:
+            self._hand_over(lambda: remainder(self._connections.current()))
+        return result
 
     def idle_connection(self) -> Connection | None:
-        """The connection, if it is open and no call is under way that its user could overtake."""
-        _check_caller()
+        """The connection, if it is open and its user would neither overtake a call nor hold up other greenlets."""
         loop = self._loops.get(os.getpid())
-        return loop.connection if loop and not loop.calls else None
+        return loop.connection if loop and not loop.calls and not has_greenlets() else None
 
     def close(self) -> None:
         """Disconnect. The next call connects again."""
@@ -70,6 +68,23 @@ class BackgroundLoop:
             if loop.connection:
                 loop.thread.call(self._connections.exit())
             loop.thread.stop()
+
+    def _hand_over(self, work: Callable[[], Coroutine[Any, Any, T]], connect: bool = True) -> T:
+        async def run() -> T:
+            if connect and not loop.connection:
+                connection = await self._connections.enter()
+                if loop.connection:  # Another thread's first call got there meanwhile.
+                    await self._connections.exit()
+                loop.connection = connection
+            return await work()
+
+        loop = self._loops.get(os.getpid()) or self._start()
+        try:
+            loop.calls.add(run)
+            # The caller's context goes along, and with it the event that the caller may be handling.
+            return loop.thread.call(run())
+        finally:
+            loop.calls.discard(run)
 
     def _start(self) -> _Loop:
         pid = os.getpid()

@@ -17,10 +17,10 @@ from tidings._base.model.delays import (
 )
 from tidings._base.model.durations import Duration
 from tidings._base.model.keys import Key
-from tidings._base.model.log import OutgoingRecord
-from tidings._base.model.outgoing_records import Attributes, event_record, random_id, record_maker, tombstone_record
+from tidings._base.model.log import OutgoingRecord, TopicSpec
+from tidings._base.model.outgoing_records import Attributes, batch_stamp, event_record, random_id, tombstone_record
 from tidings._base.model.topic import Topic
-from tidings._core.client.connection import Connection
+from tidings._core.client.connection import Connection, Remainder
 from tidings._core.client.publisher import APPEND_RECORDS
 
 T = TypeVar("T")
@@ -37,12 +37,6 @@ def check_topic(topic: object) -> None:
         raise ConfigurationError(f"the first argument must be a Topic, not {type(topic).__name__}")
 
 
-def new_record(
-    connection: Connection, topic: Topic[T], event: T, id: str | None, attributes: Attributes | None
-) -> OutgoingRecord:
-    return event_record(topic, event, connection.source, connection.clock.stamp(), id, attributes, connection.has_blobs)
-
-
 async def publish(
     connection: Connection,
     topic: Topic[T],
@@ -52,13 +46,15 @@ async def publish(
     delay: Duration | None,
     replace: bool,
 ) -> str:
-    check_topic(topic)
+    if spec := _ready_spec(connection, topic, delay, replace):
+        record = connection.stamped(_new_record(connection, topic, event, id, attributes))
+        await connection.append(spec, record)
+        return record.attributes["id"]
     if topic.has_registry:
         await connection.contracts.enrol(topic.codec)
-    record = new_record(connection, topic, event, id, attributes)
+    record = _new_record(connection, topic, event, id, attributes)
     if (due := due_time(connection.clock.now, delay, id, replace)) is None:
-        if order := output_order(topic.name):
-            await order.wait()
+        await _wait_for_outputs(topic)
         await connection.publish(topic, record)
     else:
         spec, delays = await connection.prepare_delays(topic)
@@ -66,6 +62,41 @@ async def publish(
             [record] = await connection.packer.pack(topic.name, [record])
         await connection.append(delays, delayed_record(record, spec, due, replace=replace))
     return record.attributes["id"]
+
+
+def publish_now(
+    connection: Connection,
+    topic: Topic[T],
+    event: T,
+    id: str | None,
+    attributes: Attributes | None,
+    delay: Duration | None,
+    replace: bool,
+) -> tuple[str, Remainder | None] | None:
+    """As much of `publish` as any thread can do: the event's id and what is left, or None if it cannot begin."""
+    if not (spec := _ready_spec(connection, topic, delay, replace)):
+        return None
+    record = connection.stamped(_new_record(connection, topic, event, id, attributes))
+    return record.attributes["id"], connection.append_now(spec, record)
+
+
+def _ready_spec(connection: Connection, topic: Topic[Any], delay: Duration | None, replace: bool) -> TopicSpec | None:
+    """The topic as it really is, if a publish needs no step but its append. Safe on any thread."""
+    check_topic(topic)
+    has_steps = delay is not None or replace or topic.has_registry or output_order(topic.name)
+    return None if has_steps else connection.prepared(topic)
+
+
+def _new_record(
+    connection: Connection, topic: Topic[T], event: T, id: str | None, attributes: Attributes | None
+) -> OutgoingRecord:
+    return event_record(topic, event, connection.source, connection.clock.stamp(), id, attributes, connection.has_blobs)
+
+
+async def _wait_for_outputs(topic: Topic[Any]) -> None:
+    """A handler with `to=` publishes to that topic behind the outputs of its earlier calls."""
+    if order := output_order(topic.name):
+        await order.wait()
 
 
 async def publish_many(
@@ -80,11 +111,11 @@ async def publish_many(
     await connection.contracts.enrol(topic.codec)
     due = due_time(connection.clock.now, delay)
     ids: list[str] = []
-    make = record_maker(topic, connection.source, connection.clock.stamp, attributes, connection.has_blobs)
+    source, now, large, stamp = connection.source, connection.clock.stamp, connection.has_blobs, batch_stamp()
 
     def record_of(number: int, event: T, id: Callable[[T], str] | None) -> OutgoingRecord:
         try:
-            return make(event, id(event) if id else None)
+            return event_record(topic, event, source, now(), id(event) if id else None, attributes, large, stamp)
         except InvalidEvent as error:
             raise InvalidEvent(f"event {number + 1} of the batch: {error}") from error.__cause__
 
@@ -109,8 +140,7 @@ async def publish_many(
 
     records = await checked(events) if isinstance(events, Sequence) else records_from(0)
     if due is None:
-        if order := output_order(topic.name):
-            await order.wait()
+        await _wait_for_outputs(topic)
         await connection.publish_many(topic, records)
     else:
         spec, delays = await connection.prepare_delays(topic)
@@ -138,7 +168,6 @@ async def delete(connection: Connection, topic: Topic[Any], key: Key, id: str | 
     check_topic(topic)
     await connection.contracts.enrol(topic.codec)  # So that it overtakes no event that waits there.
     record = tombstone_record(topic, key, connection.source, connection.clock.stamp(), id)
-    if order := output_order(topic.name):
-        await order.wait()
+    await _wait_for_outputs(topic)
     await connection.publish(topic, record)
     return record.attributes["id"]
