@@ -21,7 +21,7 @@ from benchmarks.results import Timing
 from benchmarks.workload import FLAT, SHAPES, encode, events, fresh_name
 from tests.servers.ports import HOST, reserve_port
 from tidings import App, Topic
-from tidings._tools.cli.processes.garbage_collector import tune_for_http
+from tidings._tools.cli.processes.garbage_collector import tune_collector
 from tidings.gateway import Gateway
 from tidings.proxy import Proxy, expose
 
@@ -162,5 +162,5 @@ if __name__ == "__main__":
     kind, url, name, port, shape = sys.argv[1:]
     servers = {each.__name__: each for each in (gateway, starlette, proxy, service, fastapi)}
     if kind in ("gateway", "proxy", "service"):
-        tune_for_http()  # As `tidings run` does.
+        tune_collector()  # As `tidings run` does.
     uvloop.run(servers[kind](url, name, int(port), SHAPES[shape]))

@@ -14,7 +14,7 @@ from benchmarks.settings import chosen, sized
 from benchmarks.timing import Stopwatch, check_total, tuned
 from benchmarks.workload import FLAT, NESTED, fresh_name
 from tidings import App, EntityTopic
-from tidings._tools.cli.processes.garbage_collector import tune_for_tables
+from tidings._tools.cli.processes.garbage_collector import tune_collector
 
 EVENTS = 50_000
 
@@ -46,7 +46,7 @@ async def load(url, topic, count):
     table = (app := App("bench", url)).table(topic)
     async with app:
         await app.admin.topic(topic.name)
-        with tuned(tune_for_tables, app):
+        with tuned(tune_collector, app):
             stopwatch = Stopwatch()
             await table.catch_up()
             timing = stopwatch.timing(count)

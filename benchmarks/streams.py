@@ -15,7 +15,7 @@ from starlette.responses import Response
 from benchmarks.workload import fresh_name
 from tests.servers.ports import HOST
 from tidings import App, Topic
-from tidings._tools.cli.processes.garbage_collector import tune_for_http
+from tidings._tools.cli.processes.garbage_collector import tune_collector
 from tidings.gateway import Gateway
 from tidings.proxy import Proxy, expose
 
@@ -131,5 +131,5 @@ async def service(url, name):
 
 
 if __name__ == "__main__":
-    tune_for_http()  # As `tidings run` does.
+    tune_collector()  # As `tidings run` does.
     uvloop.run({"gateway": gateway, "service": service}[sys.argv[1]](*sys.argv[2:]))

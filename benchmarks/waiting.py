@@ -16,7 +16,7 @@ from benchmarks.workload import fresh_name
 from tidings import App, Command
 from tidings._features.workflows.chain import Chain
 from tidings._features.workflows.store import WorkflowStore
-from tidings._tools.cli.processes.garbage_collector import tune_for_workflows
+from tidings._tools.cli.processes.garbage_collector import tune_collector
 from tidings.extend import Client
 
 WAITING, DUE = int(os.environ.get("TIDINGS_BENCH_WAITING", 1_000_000)), 1000
@@ -39,7 +39,7 @@ async def serve(parent, url, name):
     async def run(due, flow):
         await flow.sleep(max(0, due - flow.now().timestamp()))
 
-    tune_for_workflows(app)  # As `tidings run` does.
+    tune_collector(app)  # As `tidings run` does.
     async with app.running():
         parent.tell("running")
         await parent.done()

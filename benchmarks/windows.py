@@ -19,7 +19,7 @@ from benchmarks.settings import chosen, sized
 from benchmarks.timing import Stopwatch, medians, tuned
 from benchmarks.workload import FLAT, NESTED, events, fresh_name
 from tidings import App
-from tidings._tools.cli.processes.garbage_collector import tune_for_batches
+from tidings._tools.cli.processes.garbage_collector import tune_collector
 from tidings.engines.conformance.support.waiting import until
 from tidings.sqlalchemy import Database
 
@@ -63,7 +63,7 @@ async def view(url, topic, count, sums):
         with database.connect() as connection:
             connection.exec_driver_sql("PRAGMA journal_mode = WAL")
         hourly = Database(app, database).view(topic, name=fresh_name(), initial=0, fold=fold, per=HOUR)
-        with tuned(tune_for_batches, app):
+        with tuned(tune_collector, app):
             async with app.running():
                 await until(lambda: len(folded) == count, interval=0.005)
                 await until(lambda: is_right(next(reversed(folded.values()))), interval=0.005)

@@ -78,6 +78,6 @@ async def test_a_gateway_in_another_program_leaves_the_collector_alone(sqlite_ur
 
 def test_only_the_command_line_holds_code_that_tunes_the_collector():
     root = Path(tidings.__file__).parent
-    tuning = re.compile(r"\bgc\.(set_threshold|freeze|disable)\b|from gc import|\btune_for_http\b")
+    tuning = re.compile(r"\bgc\.(set_threshold|freeze|disable)\b|from gc import|\btune_collector\b")
     found = [path.relative_to(root) for path in root.rglob("*.py") if tuning.search(path.read_text())]
     assert {path.parts[:2] for path in found} == {("_tools", "cli")}

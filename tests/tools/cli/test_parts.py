@@ -42,6 +42,13 @@ def test_only_the_selected_parts_run(cli, sqlite_url, options):
     app.sync.close()
 
 
+def test_a_workflow_is_listed_as_one(cli):
+    workflow = '@app.workflow(Command("refund", int))\nasync def refund(request, flow): ...\n'
+    (cli.folder / "service.py").write_text(SERVICE + workflow)
+    cli.start("run", "service", "--only", "refund")
+    cli.shows("refund: workflow")
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

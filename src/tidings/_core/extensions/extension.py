@@ -56,6 +56,8 @@ class Extension(Component):
     start_order = StartOrder.BEFORE_HANDLERS
     # A kind and a name, such as ("leader", "shop.sweep"). An app refuses a second extension with the same.
     identity: tuple[str, str] | None = None
+    # What `tidings run` lists it as, in place of the kind in its identity.
+    label: str | None = None
     # Whether it may be attached while the app runs. It is then started in the background.
     attaches_late = False
 

@@ -31,9 +31,10 @@ class WorkflowExtension(Extension):
     """The extension that starts a workflow's subscriptions, and stands for the keeper of its timers."""
 
     start_order = StartOrder.AFTER_HANDLERS
+    label = "workflow"
 
     def __init__(self, core: AppCore, workflow: Workflow) -> None:
-        self.identity = "responder", workflow.name
+        self.identity = "responder", workflow.name  # So that no responder shares its command.
         self.forgetful = False  # A harness sets it, to have each run replayed after each step.
         self._core = core
         self._workflow = workflow

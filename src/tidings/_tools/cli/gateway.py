@@ -11,7 +11,7 @@ from tidings._app import App
 from tidings._core.extensions.app_core import AppCore
 from tidings._tools.cli.failures import UsageError
 from tidings._tools.cli.options import Url
-from tidings._tools.cli.processes.garbage_collector import tune_for_http
+from tidings._tools.cli.processes.garbage_collector import tune_collector
 from tidings._tools.cli.processes.signals import on_signal
 from tidings._tools.cli.processes.telemetry_options import LogFormat, TelemetryOptions
 from tidings._tools.cli.text import note, say, warn_if_exposed
@@ -70,7 +70,7 @@ def gateway(
     telemetry = TelemetryOptions(log_format, metrics_port, metrics_host, WEDGED_AFTER)
     telemetry.prepare()
     telemetry.attach(app)
-    tune_for_http()
+    tune_collector()
     with suppress(asyncio.CancelledError):
         if sys.platform == "win32":
             asyncio.run(_serve(app, edge, public))

@@ -12,15 +12,8 @@ from tidings._app import App
 from tidings._base.model.selection import Selection
 from tidings._base.runtime.open_files import make_room_for_files
 from tidings._core.extensions.app_core import AppCore
-from tidings._features.workflows.extension import WorkflowExtension
 from tidings._tools.cli.loader import load_app
-from tidings._tools.cli.processes.garbage_collector import (
-    tune_for_batches,
-    tune_for_http,
-    tune_for_subscriptions,
-    tune_for_tables,
-    tune_for_workflows,
-)
+from tidings._tools.cli.processes.garbage_collector import tune_collector
 from tidings._tools.cli.processes.signals import on_signal, stop_at_once
 from tidings._tools.cli.processes.telemetry_options import TelemetryOptions
 from tidings._tools.cli.text import note
@@ -43,8 +36,8 @@ class StartListener:
             note(f"  {subscription.name}: {subscription.topic.name} -> {subscription.handler_name}{output}")
         for extension in extensions:
             if extension.identity:
-                kind, name = extension.identity  # A workflow has its command's, so that no responder shares that.
-                note(f"  {name}: {'workflow' if isinstance(extension, WorkflowExtension) else kind}")
+                kind, name = extension.identity
+                note(f"  {name}: {extension.label or kind}")
         idle = not (subscriptions or core.describe(selection).stays_up_for)
         note(f"{app.name}: running{', with no subscriptions' if idle else ''}. Ctrl-C stops it.")
 
@@ -73,11 +66,7 @@ def serve_app(
 ) -> None:
     AppCore.of(app).check(selection)
     telemetry.attach(app)
-    tune_for_http()
-    tune_for_workflows(app)
-    tune_for_batches(app)
-    tune_for_tables(app)
-    tune_for_subscriptions(len(app.subscriptions))
+    tune_collector(app)
     with asyncio.Runner(loop_factory=_loop_factory()) as runner:
         status = 1
         try:
