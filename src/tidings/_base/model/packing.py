@@ -3,9 +3,10 @@
 It describes itself, so dead letters, delays and copies of an engine carry it unchanged. See `_core/packing`.
 """
 
+from abc import ABCMeta, abstractmethod
 from typing import Annotated, Self
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, StructMeta
 
 from tidings._base import limits
 from tidings._base.model.cloudevents import ERASED
@@ -49,15 +50,19 @@ PACKED = Format("packed data", 1, Packed)
 DataKeyName = tuple[str, str]
 
 
-class Derived(Struct, kw_only=True, omit_defaults=True):
+class _AbstractStructMeta(StructMeta, ABCMeta):
+    """The metaclass of a Struct with abstract methods."""
+
+
+class Derived(Struct, metaclass=_AbstractStructMeta, kw_only=True, omit_defaults=True):
     """The base of a stored value that may be made of erasable events. `Packer.derived` encrypts and decrypts it."""
 
     data_keys: tuple[DataKeyName, ...] = ()  # Those of the events.
     encrypted: bytes = b""  # In its stored form, which lacks the data: the whole value.
 
+    @abstractmethod
     def without_data(self) -> Self:
         """A copy with only what may outlast an erasure."""
-        raise NotImplementedError
 
 
 def withhold_text(error: BaseException, stand_in: str) -> None:
