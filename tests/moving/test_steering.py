@@ -9,6 +9,7 @@ import pytest
 from tests.moving.shop import ORDERS, Order, Shop, contents, publish
 from tidings import Admin, App, ConfigurationError, NotFound, PublishError
 from tidings._base.model.keys import partition_of
+from tidings._core.moving import repartition
 from tidings._core.moving.state import State
 from tidings.engines.conformance.support.waiting import until
 
@@ -76,6 +77,33 @@ async def test_a_repartition_that_fails_with_the_topic_half_back_goes_on(sqlite_
         await admin.repartition("orders", 2)
     assert await contents(sqlite_url) == events
     assert await Shop(sqlite_url).run() == {key: [3, 4] for key in KEYS}
+
+
+async def test_a_publisher_that_finds_its_topic_deleted_by_a_repartition_is_told_of_that(sqlite_url, monkeypatch):
+    async def interrupted(*arguments):
+        raise RuntimeError
+
+    await publish(sqlite_url, KEYS, [0])
+    monkeypatch.setattr(repartition, "_bring_back", interrupted)
+    async with Admin.open(sqlite_url) as admin, App("till", sqlite_url) as app:
+        with pytest.raises(RuntimeError):
+            await admin.repartition("orders", 2)
+        with pytest.raises(PublishError, match="is being repartitioned"):  # So the next looks the topic up again.
+            await app.publish(ORDERS, Order("k0", 1))
+        engine = app.admin.connection.engine
+        ensure, deleted = engine.ensure, []
+
+        async def ensure_and_delete(specs):
+            found = await ensure(specs)
+            if any(spec.name == "orders" for spec in specs):
+                await admin.connection.engine.delete_topic("orders")  # As the copy back begins by doing.
+                deleted.append("orders")
+            return found
+
+        monkeypatch.setattr(engine, "ensure", ensure_and_delete)
+        with pytest.raises(PublishError, match="cannot publish to 'orders': topic 'orders' is being repart") as refusal:
+            await app.publish(ORDERS, Order("k0", 1))
+    assert deleted and not refusal.value.maybe_stored
 
 
 @pytest.mark.parametrize(
