@@ -128,28 +128,20 @@ def append(
         grown[log.id] = log
         log.next += 1
         log.bytes += record.size
-    ends: list[_Value] = []
-    changed = time.time_ns() // 1000
-    for log in grown.values():
-        ends += (log.id, log.partition, log.next, log.bytes, log.time, changed)
-    _insert(db, _UPDATE_LOGS, 6, ends)  # First, while the newest event is still that of the last append.
     _insert(db, "INSERT INTO events VALUES {rows}", 6, values)
+    values, changed = [], time.time_ns() // 1000
+    for log in grown.values():
+        values += (log.id, log.partition, log.next, log.bytes, log.time, changed)
+    _insert(db, _UPDATE_LOGS, 6, values)
     return results
 
 
-_LAST_CHANGED = f"""
-SELECT changed FROM logs WHERE id = (SELECT id >> {OFFSET_BITS} FROM events ORDER BY rowid DESC LIMIT 1)
-"""
 # Every row exists, so this inserts none: it is SQLite's cheapest way to give several rows different values.
-# `changed` must pass that of every log. The clock's microseconds do, if they are just past those of the last append.
-# Otherwise the clock may have been set back, or the last append's events swept away, so all logs are looked at. The
-# clock is then a floor under `changed`, which would otherwise fall when the last log to grow is deleted.
-_UPDATE_LOGS = f"""
-INSERT INTO logs (id, partition, next, bytes, time, changed) VALUES {{rows}} ON CONFLICT (id) DO UPDATE
-SET next = excluded.next, bytes = excluded.bytes, time = excluded.time, changed = CASE
-    WHEN excluded.changed - ({_LAST_CHANGED}) BETWEEN 1 AND 1000000 THEN excluded.changed
-    ELSE max(excluded.changed, (SELECT max(changed) + 1 FROM logs))
-END
+# The clock is a floor under `changed`, which would otherwise fall when the last log to grow is deleted.
+_UPDATE_LOGS = """
+INSERT INTO logs (id, partition, next, bytes, time, changed) VALUES {rows} ON CONFLICT (id) DO UPDATE
+SET next = excluded.next, bytes = excluded.bytes, time = excluded.time,
+    changed = max(excluded.changed, (SELECT max(changed) + 1 FROM logs))
 """
 
 
