@@ -24,6 +24,7 @@ TOPIC_NAME_LENGTH = 200
 NAME_LENGTH = 100
 
 INTERNAL_PREFIX = "tidings."
+TICKS_PREFIX = "tidings.ticks."  # An app's name follows it.
 UNREAD_PREFIX = "tidings.unread."  # Of the topic in which a source sets aside what does not fit its own.
 
 

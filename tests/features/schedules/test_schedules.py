@@ -21,9 +21,9 @@ def second(due):
     return (due - NEW_YEAR).total_seconds()
 
 
-def ticking(interval=10, **options):
+def ticking(interval=10, app_name="app", **options):
     """Its runs wait while `app.go` is clear."""
-    app = App("app")
+    app = App(app_name)
     app.ran, app.go = [], asyncio.Event()
     app.go.set()
 
@@ -100,6 +100,37 @@ async def test_a_schedule_goes_on_from_its_last_run_after_its_app_is_renamed(sit
     assert ran == [*made_up, 50]
 
 
+@pytest.mark.parametrize(
+    ("names", "interval", "ran"),
+    [(["new"], 10, [20, 30, 40, 50]), (["mistyped", "new"], 10, [20, 30, 40, 50]), (["new"], 25, [25, 50])],
+)
+async def test_a_schedule_goes_on_from_its_last_run_after_an_operator_renames_its_app(site, names, interval, ran):
+    async with site.running(ticking(missed="all")) as harness:
+        await harness.advance(15)
+        with pytest.raises(ConfigurationError, match=r"'app\.job' has workers"):
+            await harness.admin.rename("app", "new")
+    async with site.adopt(App("operator")) as operator:
+        for old, new in pairwise(["app", *names]):
+            assert await operator.admin.rename(old, new) == {"app.job": f"{new}.job"}
+    site.skip(30)
+    async with site.running(renamed := ticking(interval, "new", missed="all")) as harness:
+        await harness.advance(5)
+    assert renamed.ran == ran
+
+
+async def test_a_schedule_that_is_renamed_twice_goes_on_from_its_latest_name(site):
+    ran = []
+    for name, following in pairwise(["first", "second", "third", "fourth"]):
+        async with site.running(app := ticking(10, name, missed="all")) as harness:
+            await harness.advance(15)
+        ran += app.ran
+        async with site.adopt(App("operator")) as operator:
+            await operator.admin.rename(name, following)
+            await operator.admin.delete_subscription(f"{name}.job")
+        site.skip(10)
+    assert ran == [10, 20, 30, 40, 50, 60]
+
+
 async def test_a_renamed_apps_schedule_waits_for_the_old_workers_and_runs_each_tick_once(url, unique, caplog):
     old, ran = App(unique("old"), url), {"old": [], "new": []}
     new = App(unique("new"), url, renamed_from=old.name)
@@ -162,14 +193,20 @@ async def test_a_tick_that_lands_again_or_late_does_not_run_even_after_a_restart
     assert app.ran == [10, 20, 30]
 
 
-async def test_a_changed_timetable_applies_from_its_deployment(site):
-    async with site.running(old := ticking(100, missed="all")) as harness:
-        await harness.advance(150)
-    site.skip(100)
-    async with site.running(new := ticking(30, missed="all")) as harness:
+@pytest.mark.parametrize(
+    ("before", "after", "stopped", "made_up"),
+    [("all", "all", 150, [210, 240]), ("latest", "all", 150, []), ("all", "latest", 150, []), ("all", "all", 205, [])],
+)
+async def test_a_changed_timetable_applies_from_its_deployment_or_the_first_tick_owed(
+    site, before, after, stopped, made_up
+):
+    async with site.running(old := ticking(100, missed=before)) as harness:
+        await harness.advance(stopped)
+    site.skip(250 - stopped)
+    async with site.running(new := ticking(30, missed=after)) as harness:
         await harness.advance(60)
         [status] = await list_schedules(harness.admin)
-    assert (old.ran, new.ran) == ([100], [270, 300])
+    assert (old.ran, new.ran) == (list(range(100, stopped, 100)), [*made_up, 270, 300])
     assert (status.when, second(status.last), status.state, second(status.next)) == ("every 30s", 300, "succeeded", 330)
 
 

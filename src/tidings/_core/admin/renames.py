@@ -106,7 +106,22 @@ def planned_renames(catalogue: Catalogue, old: str, new: str) -> dict[str, str]:
     for before, after in names.items():
         if after in entries and catalogue.get(RENAMES, before) != after:
             raise ConfigurationError(f"cannot rename {before!r}: there is a subscription {after!r} already")
+    return names if old in own else names | _planned_schedules(catalogue, old, new)
+
+
+def _planned_schedules(catalogue: Catalogue, old: str, new: str) -> dict[str, str]:
+    """Those of the app `old`, and those that were renamed to it, which may have yet to start under its name."""
+    names = {}
+    for name, entry in catalogue.all(REGISTRATIONS).items():
+        own = name.removeprefix(entry.app)
+        if _is_schedule(catalogue, name) and old + own in (name, catalogue.get(RENAMES, name)):
+            names[name] = new + own
     return names
+
+
+def _is_schedule(catalogue: Catalogue, name: str) -> bool:
+    entry = catalogue.get(REGISTRATIONS, name)
+    return entry is not None and entry.topic.startswith(limits.TICKS_PREFIX)
 
 
 async def rename_all(connection: Connection, names: Mapping[str, str], apps: tuple[str, str] | None) -> None:
@@ -125,6 +140,10 @@ async def rename_all(connection: Connection, names: Mapping[str, str], apps: tup
     if apps:
         await adopt_delays(connection, *apps)
     for old, new in names.items():
+        if _is_schedule(connection.catalogue, old):
+            # Its ticks stay in the old app's topic. Under the new name, it looks up the last run of the old one.
+            await connection.catalogue.put(RENAMES, old, new)
+            continue
         app = apps[1] if apps else _app_in(new, old, (await admin.registered(old)).registration.app)
         while not await _take_over(connection, new, app, partial(pending, old, new)):
             await refuse_if_running(old)

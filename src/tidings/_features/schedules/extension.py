@@ -6,7 +6,7 @@ import math
 from contextlib import suppress
 
 from tidings._features.schedules.schedule import Schedule, ticks_of
-from tidings._features.schedules.store import SCHEDULES, ScheduleDefinition, ScheduleStore
+from tidings._features.schedules.store import INSTANT, SCHEDULES, ScheduleDefinition, ScheduleStore
 from tidings._features.schedules.tick_handler import TickHandler
 from tidings.extend import (
     ELECTIONS,
@@ -21,6 +21,7 @@ from tidings.extend import (
     Term,
     Throttle,
     Worker,
+    earlier_names,
     wait_for_event,
 )
 
@@ -89,29 +90,46 @@ class _Ticker(Component):
         stored = await store.read()
         known, last = stored.definitions.get(schedule.name), stored.runs.get(schedule.name)
         started = min(self._since_by_wall, self._client.clock.steady.to_wall(self._since))
-        since = known.since if known and known.timetable == schedule.timetable else started
-        if known is None and schedule.former_app and (inherited := await self._left_off(schedule.former_app)):
-            since = inherited
+        if known is None:
+            since = await self._inherit(started)
+        elif known.timetable == schedule.timetable:
+            since = known.since
+        else:
+            since = self._going_on_from(known, max(known.since, last.due if last else 0), started)
         await store.define(schedule.name, definition := ScheduleDefinition(schedule.timetable, schedule.missed, since))
         term.spawn(lambda: store.keep_defined(schedule.name, definition))
         return max(since, last.due if last else 0, started if schedule.missed == "none" else 0)
 
-    async def _left_off(self, app: str) -> float | None:
-        """Wait until the app has no workers under its old name, and return the time after which it has run nothing."""
-        former = self._schedule.name_in(app)
-        client, lines = self._client, Throttle(1, period=60)
+    def _going_on_from(self, old: ScheduleDefinition, left_off: float, started: float) -> float:
+        """The time after which ticks are due, when the `old` definition has run nothing after `left_off`."""
+        if old.timetable == self._schedule.timetable:
+            return left_off
+        if old.missed == self._schedule.missed == "all":  # The new timetable covers the time whose ticks are owed.
+            return min(started, old.timetable.after(left_off) - INSTANT)
+        return started
+
+    async def _inherit(self, started: float) -> float:
+        """The time after which ticks are due under a name that is new, and may be that of a renamed app."""
+        schedule, client = self._schedule, self._client
+        with suppress(NotFound):  # With no catalogue there is no old name either.
+            await client.catalogue.refresh()
+        names = earlier_names(client.catalogue, schedule.name)
+        if schedule.former_app:
+            await self._wait_for_workers_of(schedule.former_app)
+            names.append(schedule.name_in(schedule.former_app))
+        stored = await client.share(ScheduleStore).read()
+        if former := max((it for it in names if it in stored.definitions), key=stored.left_off, default=None):
+            return self._going_on_from(stored.definitions[former], stored.left_off(former), started)
+        return started
+
+    async def _wait_for_workers_of(self, app: str) -> None:
+        """Until the schedule has none under its name in that app."""
+        former, lines = self._schedule.name_in(app), Throttle(1, period=60)
         with suppress(NotFound):
-            while (await client.group(former, ticks_of(app))).members:
+            while (await self._client.group(former, ticks_of(app))).members:
                 if lines.allows():
                     log.warning("%s: it waits for the workers of %s to stop", self._schedule.name, former)
                 await asyncio.sleep(_RENAME_POLL)
-        stored = await client.share(ScheduleStore).read()
-        known, last = stored.definitions.get(former), stored.runs.get(former)
-        if known is None or known.timetable != self._schedule.timetable:
-            return None
-        if last is None:
-            return known.since
-        return max(known.since, last.due if last.state in ("succeeded", "failed") else last.due - 0.001)
 
     async def _tick(self) -> None:
         timetable, now = self._schedule.timetable, max(self._next, self._client.clock.now())

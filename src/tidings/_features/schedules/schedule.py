@@ -21,6 +21,7 @@ from tidings.extend import (
     VersionedJson,
     derived_id,
     event_record,
+    limits,
 )
 
 _TICKS_AT_ONCE = 100
@@ -47,7 +48,7 @@ class Tick(Struct):
 
 def ticks_of(app: str) -> str:
     """Each app has a topic, so that one that is down has no backlog of other apps' ticks."""
-    return f"tidings.ticks.{app}"
+    return limits.TICKS_PREFIX + app
 
 
 class Schedule:

@@ -14,6 +14,8 @@ SCHEDULES = TopicSpec("tidings.schedules", 1, retention=86_400, compacted=True)
 
 Missed = Literal["latest", "all", "none"]
 
+INSTANT = 0.001  # No two due times are closer.
+
 
 class ScheduleDefinition(Struct):
     """A schedule as its leader last stored it."""
@@ -61,6 +63,13 @@ class StoredSchedules:
                 # A worker that was frozen may report an old run late.
                 if name not in self.runs or run.due >= self.runs[name].due:
                     self.runs[name] = run
+
+    def left_off(self, name: str) -> float:
+        """The time after which a schedule that is defined has ended no run."""
+        since, last = self.definitions[name].since, self.runs.get(name)
+        if last is None:
+            return since
+        return max(since, last.due if last.state in ("succeeded", "failed") else last.due - INSTANT)
 
 
 class ScheduleStore(Component):
