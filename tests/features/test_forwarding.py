@@ -91,3 +91,28 @@ async def test_a_stale_version_neither_brings_back_a_forwarded_entity_nor_delete
             await relay(*change)
         await harness.settle()
         assert set(copies) == {"2"}
+
+
+async def test_erasable_events_are_forwarded_only_to_an_erasable_topic_or_through_a_function():
+    app, people = App("shop"), Topic("people", Customer, key="id", erasable=True)
+    private, regions = Topic("private", Customer, key="id", erasable=True), Topic("regions", str)
+    with pytest.raises(ConfigurationError, match=r"'people' to 'copies'.*erasable=True"):
+        app.forward(people, COPIES, name="clear")
+    app.forward(people, private, name="private")
+    app.forward(people, regions, lambda customer: customer.region, name="regions")
+    async with Harness(app) as harness:
+        await harness.publish(people, Customer(1, "eu"))
+        assert (await harness.published(private), await harness.published(regions)) == ([Customer(1, "eu")], ["eu"])
+
+
+async def test_a_forward_makes_no_clear_copy_from_a_topic_that_only_its_publisher_declares_erasable():
+    app = App("shop")
+    app.forward(CUSTOMERS, COPIES, name="copy")
+    async with Harness(app) as harness:
+        await harness.publish(EntityTopic("customers", Customer, key="id", erasable=True), Customer(1, "eu"))
+        [letter] = await harness.dead_letters("shop.copy")
+        assert "erasable=True" in letter.error and await harness.published(COPIES) == []
+        await app.publish_many(EntityTopic("copies", Customer, key="id", erasable=True), [])
+        await harness.admin.redrive("shop.copy")
+        await harness.settle()
+        assert await harness.published(COPIES) == [Customer(1, "eu")]

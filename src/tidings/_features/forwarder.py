@@ -16,8 +16,14 @@ from tidings.extend import (
     derived_id,
     event_record,
     handling,
+    packing,
     sequence,
     tombstone_record,
+)
+
+_UNERASABLE = (
+    "the copies of erasable events could never be erased there. Declare that topic with erasable=True, or give the "
+    "forward a function that leaves the personal data out"
 )
 
 
@@ -38,6 +44,9 @@ class Forwarder:
         entities, route = source.compacted and target.compacted, f"forwarding {source.name!r} to {target.name!r}"
         if deletions and not entities:
             raise ConfigurationError(f"{route}: deletions pass only between two entity topics")
+        self._copies_in_clear = transform is None and not target.erasable
+        if self._copies_in_clear and source.erasable:
+            raise ConfigurationError(f"{route}: {_UNERASABLE}")
         filtered = options.get("subject") is not None or options.get("attributes") or options.get("where")
         if deletions is None and entities and filtered:
             raise ConfigurationError(
@@ -77,6 +86,9 @@ class Forwarder:
                 "keep the key, or forward with deletions=False"
             )
         client = self._core.client()
+        # Another app may have made either topic erasable.
+        if self._copies_in_clear and packing.was_encrypted(record) and self._target.name not in client.packer.erasable:
+            raise Reject(f"{self._route}: {_UNERASABLE}")
         now = client.clock.stamp()
         return event_record(self._target, copy, self._core.name, now, id, message.attributes, client.has_blobs)
 
