@@ -120,7 +120,7 @@ async def test_keys_are_fetched_again_after_a_failure_and_when_they_are_rotated(
 
 def from_sns(provider, key, version="2", after=None, **members):
     members = {"Type": "Notification", "MessageId": "m1", "TopicArn": ARN, "Message": '{"id": "ä\\n"}'} | members
-    members["Timestamp"] = "2021-02-25T15:02:10.000Z"
+    members.setdefault("Timestamp", "2021-02-25T15:02:10.000Z")
     text = "".join(f"{name}\n{value}\n" for name, value in sorted(members.items())).encode()
     signature = key.sign(text, padding.PKCS1v15(), hashes.SHA1() if version == "1" else hashes.SHA256())
     members |= {"SignatureVersion": version, "Signature": base64.b64encode(signature).decode()}
@@ -153,6 +153,13 @@ async def test_only_what_sns_signed_for_this_topic_is_taken(provider, keys):
     )
     assert (statuses(answers), events) == ([401] * 8 + [503], [])
     assert provider.asked == ["/signing.pem", "/old.pem", "/moved.pem"]
+
+
+async def test_a_notification_is_refused_before_its_id_would_be_forgotten(provider, keys):
+    times = {"retried": "2021-02-25T13:00:00.000Z", "replayed": "2021-02-24T15:30:00.000Z", "undated": "lately"}
+    requests = [from_sns(provider, keys[0], MessageId=id, Timestamp=time) for id, time in times.items()]
+    answers, events = await deliver(Sns(ARN, endpoint=provider.origin), *requests, topic=orders)
+    assert (statuses(answers), [it.id for it in events]) == ([202, 401, 401], ["retried"])
 
 
 async def test_a_subscription_is_confirmed_only_if_sns_asks_it_for_this_topic(provider, keys):

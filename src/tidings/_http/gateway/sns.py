@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Collection
+from datetime import datetime
 from functools import partial
 from typing import Literal
 
@@ -26,6 +27,8 @@ CONFIRMATION = re.compile(r"/\?Action=ConfirmSubscription(&(TopicArn|Token)=[\w:
 
 _ARN = re.compile(r"arn:(aws|aws-cn|aws-us-gov):sns:([a-z]{2}(?:-[a-z]+)+-\d+):\d{12}:[\w.-]{1,256}", re.ASCII)
 _CERTIFICATES_KEPT = 32
+# SNS retries for an hour at most, and gateways remember an id for a day. An older message could be stored twice.
+_OLDEST_HOURS = 23
 
 
 class _Attribute(msgspec.Struct, rename="pascal"):
@@ -49,6 +52,12 @@ class _Message(msgspec.Struct, rename="pascal"):
     subject: str | None = None
     token: str | None = None
     message_attributes: dict[str, _Attribute] = {}
+
+    def published_at(self) -> float:
+        try:
+            return datetime.fromisoformat(self.timestamp).timestamp()
+        except ValueError:
+            raise refusal("the message's Timestamp is not a time") from None
 
     def signed_text(self) -> bytes:
         members = {"Message": self.message, "MessageId": self.message_id, "Timestamp": self.timestamp}
@@ -75,7 +84,7 @@ class Sns:
         self._loads = Throttle(10, period=10)  # Anyone can name a certificate that we lack.
 
     async def verify(self, request: WebhookRequest) -> Delivery | Response:
-        """Refuse the request unless SNS signed it."""
+        """Refuse the request unless SNS signed it, and lately."""
         if request.headers.get("x-amz-sns-rawdelivery") == "true":
             raise refusal("a raw delivery has no signature: turn off raw message delivery for the subscription")
         try:
@@ -85,6 +94,8 @@ class Sns:
         if message.topic_arn not in self._origins:
             raise refusal("the message is from another SNS topic than those that this path takes")
         await self._check_signature(message, request.now)
+        if request.now - message.published_at() > _OLDEST_HOURS * 3600:
+            raise refusal(f"the message was published over {_OLDEST_HOURS} hours ago, so it may be a replay")
         if message.type == "Notification":
             attributes = {name: it.value for name, it in message.message_attributes.items()}
             attributes |= {"snssubject": message.subject} if message.subject else {}
