@@ -271,9 +271,8 @@ async def test_the_owner_cannot_be_forgotten_and_another_owners_endpoint_is_miss
 
 async def test_a_tombstone_is_sent_only_where_its_owner_is_known():
     accounts, carts = EntityTopic("accounts", Order, key="customer"), EntityTopic("carts", Order, key="id")
-    app, endpoints = shop(
-        topics=[accounts, carts, refunds], owner={accounts: "customer", carts: "customer", refunds: EVERYONE}
-    )
+    owners = {accounts: "customer", carts: "customer", refunds: EVERYONE}
+    app, endpoints = shop(topics=[accounts, carts, refunds], owner=owners, deletions={carts: False})
     async with Receiver() as receiver, Harness(app) as harness:
         await endpoints.add("acme", receiver.url)
         for topic, key in [(accounts, "acme"), (accounts, "other"), (carts, "acme")]:
@@ -282,6 +281,22 @@ async def test_a_tombstone_is_sent_only_where_its_owner_is_known():
         await harness.publish(refunds, Order("other"))
     sent = [(call.headers["tidings-type"], call.headers.get("tidings-deleted")) for call in receiver.calls]
     assert sent == [("accounts", "acme"), ("refunds", None)]
+
+
+@pytest.mark.parametrize("options", [{}, {"deletions": True}, {"deletions": {orders: False}}])
+def test_deletions_that_could_reach_no_owner_must_be_turned_off(options):
+    with pytest.raises(ConfigurationError, match=r"'carts'.*deletions=False"):
+        shop(topics=[orders, EntityTopic("carts", Order, key="id")], **options)
+
+
+async def test_no_tombstone_is_sent_once_deletions_are_turned_off():
+    prices = EntityTopic("prices", Order, key="id")
+    app, endpoints = shop(topics=[prices], owner=EVERYONE, deletions=False)
+    async with Receiver() as receiver, Harness(app) as harness:
+        await endpoints.add("acme", receiver.url)
+        await app.delete(prices, "a")
+        await harness.publish(prices, Order("acme"))
+    assert [call.headers.get("tidings-deleted") for call in receiver.calls] == [None]
 
 
 async def test_a_failing_event_holds_only_its_key_through_a_restart_and_is_given_up_in_the_end():

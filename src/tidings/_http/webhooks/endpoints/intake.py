@@ -132,7 +132,9 @@ class Intake:
         return found
 
     def _owner(self, event: object, record: Record, message: Message) -> str | Everyone:
-        return owner_of(self._topic, self._setup.owners[message.topic], event, message.key, record.value is None)
+        if record.value is None and message.topic not in self._setup.with_deletions:
+            return ""
+        return owner_of(self._setup.owners[message.topic], event, message.key, record.value is None)
 
     def _envelope(self, record: Record, message: Message) -> dict[str, str]:
         envelope = record.attributes()

@@ -30,6 +30,7 @@ EVERYONE = Everyone.EVERYONE  # The owner of events that every endpoint may see.
 
 OwnerRule = str | Callable[[Any], Key | None] | Everyone
 OwnerRules = OwnerRule | Mapping[Topic[Any], OwnerRule]
+Deletions = bool | Mapping[Topic[Any], bool]
 
 
 def owner_text(owner: object) -> str:
@@ -46,12 +47,25 @@ def rules_by_topic(topics: Sequence[Topic[Any]], rules: OwnerRules | None) -> di
     return {topic.name: _checked(topic, rules if given is None else given.get(topic.name)) for topic in topics}
 
 
-def owner_of(topic: Topic[Any], rule: OwnerRule, event: object, key: str | None, deleted: bool) -> str | Everyone:
-    """A tombstone has only its key to tell by, so it is nobody's unless the key is the owner."""
+def topics_with_deletions(topics: Sequence[Topic[Any]], rules: Mapping[str, OwnerRule], choice: Deletions) -> set[str]:
+    """The names of those whose tombstones are sent. A tombstone has only its key by which to tell its owner."""
+    given = {it.name: sent for it, sent in choice.items()} if isinstance(choice, Mapping) else {}
+    sending = [it for it in topics if it.compacted and choice is not False and given.get(it.name, True)]
+    for topic in sending:
+        if rules[topic.name] not in (EVERYONE, topic.key):
+            raise ConfigurationError(
+                f"a deletion in {topic.name!r} has only its key, which is not its owner, so endpoints would keep the "
+                "entities that are deleted. Mark those with a field instead, and give deletions=False, or "
+                "deletions={topic: False} for this topic alone"
+            )
+    return {topic.name for topic in sending}
+
+
+def owner_of(rule: OwnerRule, event: object, key: str | None, deleted: bool) -> str | Everyone:
     if rule is EVERYONE:
         return EVERYONE
     if deleted:
-        return owner_text(key) if rule == topic.key else ""
+        return owner_text(key)
     return owner_text(field_of(event, rule) if isinstance(rule, str) else applied(rule, event))
 
 

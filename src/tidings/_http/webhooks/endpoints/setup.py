@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any, Required, TypedDict
 
 from tidings._http.webhooks.endpoints.addresses import networks
-from tidings._http.webhooks.endpoints.owners import OwnerRules, rules_by_topic
+from tidings._http.webhooks.endpoints.owners import Deletions, OwnerRules, rules_by_topic, topics_with_deletions
 from tidings._http.webhooks.endpoints.records import Storage
 from tidings._http.webhooks.endpoints.registry import Registry
 from tidings._http.webhooks.endpoints.reports import EndpointDisabled
@@ -55,6 +55,7 @@ class EndpointsOptions(TypedDict, total=False):
     """The options of `Endpoints`.
 
     owner: required. The field or the function that says whose an event is, or EVERYONE; or one of those by topic.
+    deletions: False, or False by topic, sends no tombstones. It is required where the key does not tell their owner.
     key: encrypts secrets and URLs; $TIDINGS_ENDPOINTS_KEY by default. Of several, the first encrypts.
     allow: addresses and networks that URLs may reach although they are not public.
     format, transform, timeout, retry, ordered: as for a `Webhook`.
@@ -64,6 +65,7 @@ class EndpointsOptions(TypedDict, total=False):
     """
 
     owner: Required[OwnerRules]
+    deletions: Deletions
     key: Secrets | None
     allow: Iterable[str]
     format: BodyFormat
@@ -93,6 +95,7 @@ class Setup:
         self.storage = Storage.of(self.stored_as)
         self.topics = {topic.name: topic for topic in listed}
         self.owners = rules_by_topic(listed, options.get("owner"))
+        self.with_deletions = topics_with_deletions(listed, self.owners, options.get("deletions", True))
         self.disabled = Topic(f"{self.stored_as}.disabled", EndpointDisabled, key="id")
         self.payloads = Payloads(core.name, name, options.get("format", "json"), options.get("transform"))
         self.allowed = networks(options.get("allow", ()))
