@@ -3,12 +3,15 @@
 import asyncio
 import random
 from collections import Counter
+from dataclasses import dataclass
 
+import pydantic
 import pytest
 from sqlalchemy import create_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from tidings import App, Command, EntityTopic, Reject, Topic
+from tidings.avro import AvroCodec
 from tidings.fleet import Fleet
 from tidings.sqlalchemy import Database
 from tidings.testing import Harness
@@ -57,6 +60,53 @@ async def test_each_way_to_publish_repeats_its_ids_and_equal_events_keep_apart()
 
     first, second = await ids_by_attempt(publish)
     assert first == second and len(set(first)) == len(first)
+
+
+@dataclass
+class Tagged:
+    tags: set[int]
+    groups: dict[str, list[frozenset[int]]]
+    steps: list[int]
+
+
+class TaggedModel(pydantic.BaseModel):
+    tags: set[int] | None
+    groups: dict[str, list[frozenset[int]]]
+    steps: list[int] | set[int]
+
+
+NUMBERS = {"type": "array", "items": "long"}
+GROUPS = {"type": "map", "values": {"type": "array", "items": NUMBERS}}
+FIELDS = [{"name": "tags", "type": NUMBERS}, {"name": "groups", "type": GROUPS}, {"name": "steps", "type": NUMBERS}]
+AVRO = AvroCodec(Tagged, {"type": "record", "name": "Tagged", "fields": FIELDS})
+
+
+def tagged(kind, tags, steps=(1, 2)):
+    """0 and 8 want the same slot of a small set, so they keep the order in which they were added."""
+    return kind(tags=set(tags), groups={"a": [frozenset(tags)]}, steps=list(steps))
+
+
+@pytest.mark.parametrize(("kind", "codec"), [(Tagged, None), (TaggedModel, None), (Tagged, AVRO)])
+async def test_the_order_of_a_set_is_no_part_of_an_id_and_that_of_a_list_is(kind, codec):
+    topic = Topic("tagged", kind, codec=codec)
+    events = [tagged(kind, [0, 8]), tagged(kind, [8, 0]), tagged(kind, [0, 16]), tagged(kind, [0, 8], [2, 1])]
+    assert topic.codec.encode(events[0]) != topic.codec.encode(events[1])
+
+    async def publish(app, attempt):
+        return await app.publish(topic, events[attempt - 1]), *await app.publish_many(topic, [events[attempt - 1]])
+
+    first, second, *others = await ids_by_attempt(publish, len(events))
+    assert first == second and len({first, *others}) == 3
+
+
+async def test_the_order_of_a_set_is_no_part_of_an_outputs_id():
+    app, topic, tags = App("shop"), Topic("tagged", Tagged), iter([[0, 8], [8, 0]])
+    app.subscribe(orders, name="tag", to=topic)(lambda order: tagged(Tagged, next(tags)))
+    async with Harness(app) as harness:
+        for _ in range(2):
+            await app.publish(orders, {"id": 1}, id="twice")
+        first, second = await stored(harness, topic)
+    assert first.id == second.id and first.data != second.data
 
 
 async def test_different_contents_never_share_an_id():

@@ -1,7 +1,7 @@
-"""The members that a type reads from JSON, by which further ones are left out and a form's text gets its types."""
+"""The members that a type reads from JSON, by which further ones are left out, sets sorted and forms typed."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, MutableSet, Set
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,7 @@ _read_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _FIRST_BYTE = re.compile(rb"\s*(.?)")
 _OBJECT_START = re.compile(rb"\{")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+_SETS = frozenset({set, frozenset, Set, MutableSet})
 _BOOLEANS = {"true": True, "1": True, "on": True, "yes": True, "false": False, "0": False, "off": False, "no": False}
 
 
@@ -30,6 +31,7 @@ class JsonMembers:
         self._place = place
         self._records = [cls for cls in place.classes if json_names(cls) is not None or field_names(cls) is not None]
         self._has_items = any(_is_array(cls) for cls in place.classes)
+        self._is_set = _SETS.issuperset(filter(_is_array, place.classes))
         self._takes_any_name = place.is_untyped or any(_takes_any_name(cls) for cls in place.classes)
         self._is_leaf = place.is_untyped or not (self._records or self._has_items or self._takes_any_name)
         self._items: dict[Declared, JsonMembers] = {}
@@ -50,6 +52,26 @@ class JsonMembers:
             if any(shorter):
                 return msgspec.json.encode([msgspec.Raw(a) if a else b for a, b in zip(shorter, items, strict=True)])
         return None
+
+    @cached_property
+    def has_sets(self) -> bool:
+        """Whether the type declares a set here, or further inside."""
+        return not _SETS.isdisjoint(self._place.all_classes())
+
+    def with_sorted_sets(self, data: bytes | msgspec.Raw) -> bytes:
+        """The JSON with each set in one order. An array that might be anything else keeps its own."""
+        data = bytes(data)
+        if self._is_leaf or not self.has_sets:
+            return data
+        if data.startswith(b"{") and not (self._takes_any_name and self._place.is_union):
+            members = _read_object(data)
+            for name, raw in members.items():
+                members[name] = msgspec.Raw((self._member(name) or _ANYTHING).with_sorted_sets(raw))
+            return msgspec.json.encode(members)
+        if data.startswith(b"[") and self._has_items:
+            items = [self._item(index).with_sorted_sets(raw) for index, raw in enumerate(_read_array(data))]
+            return b"[%b]" % b",".join(sorted(items) if self._is_set else items)
+        return data
 
     def typed(self, value: Any) -> Any:
         """A form's text, or a list or dict of such, as the JSON value that this place takes. What cannot be stays."""

@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from tidings._base import limits
 from tidings._base.codecs.misfits import misfit
 from tidings._base.errors import ConfigurationError, EngineError, InvalidEvent
@@ -47,7 +49,7 @@ def event_record(
         raise _refusal(topic, error) from error
     record = enveloped(topic, event, envelope, bool(attributes), large)
     if id is None:
-        _derive_id(topic, record)
+        _derive_id(topic, record, event)
     return record
 
 
@@ -93,7 +95,7 @@ def tombstone_record(topic: Topic[Any], key: Key, source: str, now: float, id: s
         raise InvalidEvent(f"deleting from {topic.name!r} needs a key")
     record = OutgoingRecord(topic.name, encoded, None, stamp(source, topic.event_type, now, id))
     if id is None:
-        _derive_id(topic, record)
+        _derive_id(topic, record, None)
     return record
 
 
@@ -154,9 +156,14 @@ def _random_ids() -> Iterator[str]:
         yield from os.urandom(_ID_BYTES * 64).hex(" ", _ID_BYTES).split()
 
 
-def _derive_id(topic: Topic[Any], record: OutgoingRecord) -> None:
+def _derive_id(topic: Topic[Any], record: OutgoingRecord, event: object) -> None:
     """Inside a handler, an event gets the id that it had on any earlier attempt. A request is made anew each time."""
-    if (cause := causing.get()) is not None and not topic.internal and (id := cause.id_for(record, topic.compacted)):
+    if (cause := causing.get()) is None or topic.internal:
+        return
+    contents = record
+    if (sort := topic.sort_sets) and record.value:
+        contents = replace(record, value=sort(event, record.value))
+    if id := cause.id_for(contents, topic.compacted):
         record.attributes["id"] = id
 
 

@@ -111,7 +111,8 @@ class RecordMaker:
         topic = self._topic
         envelope = caused_envelope(self._source, topic.event_type, self._now(), "", cause)
         record = enveloped(topic, event, envelope, False, self._large)
-        identity = self._subscription, origin["source"], origin["id"], reapply, topic.name, record.key, record.value
+        data = topic.sort_sets(event, record.value) if topic.sort_sets and record.value else record.value
+        identity = self._subscription, origin["source"], origin["id"], reapply, topic.name, record.key, data
         record.attributes["id"] = digest(identity)
         return record
 

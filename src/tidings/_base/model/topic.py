@@ -2,6 +2,7 @@
 
 import builtins
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, ClassVar, Generic, TypedDict, TypeVar, Unpack, overload
 
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from tidings._base import limits
 from tidings._base.annotations import unaliased, union_members
 from tidings._base.codecs import Codec, ManagedCodec, codec_for
 from tidings._base.codecs.records import json_names
+from tidings._base.codecs.set_order import set_sorter
 from tidings._base.errors import ConfigurationError, InvalidEvent
 from tidings._base.model.cloudevents import attribute_text
 from tidings._base.model.durations import Duration, seconds
@@ -107,6 +109,11 @@ class Topic(Generic[T]):
         if self._template:
             return self._template.fill(lambda path: field_text(event, path))
         return self.subject(event) if callable(self.subject) else None
+
+    @cached_property
+    def sort_sets(self) -> Callable[[T, bytes], bytes] | None:
+        """Gives an event's data in the form from which its id is derived. None if the type has no set."""
+        return set_sorter(self.type, self.codec)
 
     def interpret(self, record: Record, id: str | None = None) -> Record:
         """A record as handlers see it. Only another program's changes, and a redriven one keeps its `id`."""
