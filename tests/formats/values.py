@@ -8,6 +8,7 @@ from tidings._base.model.delays import Cancellation, Delayed, Due
 from tidings._base.model.log import TopicSpec
 from tidings._base.model.marks import Mark
 from tidings._base.model.packing import Blob, Packed
+from tidings._base.model.subscription import FirstName
 from tidings._base.schemas.contract import ConsumerSchema, ProducerSchema, WriterSchema
 from tidings._base.schemas.schema import Schema
 from tidings._core.admin import audit
@@ -202,6 +203,7 @@ VALUES = {
     "reservation of an entity": [Reservation("offers", b"o1", "north/o1", TIME)],
     "receipt": [(b"identity", b"content", TIME)],
     "redrive entry": [TIME],
+    "first name entry": [FirstName("billing", "charge")],
     "rename entry": ["payments.charge"],
     "partition count entry": [48],
     "replay entry": [Replay(2, [0, 5], [7, 9])],

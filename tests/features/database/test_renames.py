@@ -127,6 +127,27 @@ async def test_the_old_name_is_refused_afterwards_unless_it_is_taken_back_or_new
 
 @with_sync
 @on_sqlite
+async def test_what_a_renamed_subscription_publishes_again_is_applied_once(deploy, sqlite_url):
+    async def replay_as(name, **options):
+        app = App("till", sqlite_url, rebalance_delay=0)
+        app.subscribe(sales, name=name, to=moved, **options)(lambda cents: Moved("a", cents))
+
+        async def is_done():
+            return (await app.admin.subscription(f"till.{name}")).backlog == 0
+
+        async with app.running():
+            await app.publish(sales, 7, id="sale")
+            await app.admin.replay(f"till.{name}")
+            await until(is_done)
+
+    sales = Topic("sales", int)
+    await replay_as("sell")
+    await replay_as("book", renamed_from="sell")
+    assert await run(deploy("billing")) == [7]
+
+
+@with_sync
+@on_sqlite
 async def test_dead_letters_and_held_keys_go_with_the_name_and_survive_a_restore(deploy):
     def strict(event, tx, message):
         if event.cents == 2:

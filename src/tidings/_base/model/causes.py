@@ -1,8 +1,8 @@
 """The ids of what a handler publishes, which are the same on each attempt so that a repeat can be told for one.
 
-An id is a digest of the subscription, the event being handled, the contents, and how many equal events the call has
-published before. Where it is in doubt whether two events are one, they get different ids: a repeat is allowed, but
-an inbox would drop the second of two events that share an id.
+An id is a digest of the subscription's first name, the event being handled, the contents, and how many equal events the
+call has published before. Where it is in doubt whether two events are one, they get different ids: a repeat is allowed,
+but an inbox would drop the second of two events that share an id.
 """
 
 import itertools
@@ -16,8 +16,8 @@ from tidings._base.model.log import OutgoingRecord, Record
 from tidings._base.model.message import causing, handling, handling_together
 from tidings._base.model.outgoing_records import TRACE_CONTEXT
 
-# These differ from one attempt to the next, and are no part of an event's contents.
-_INCIDENTAL = TRACE_CONTEXT | {"id", "time"}
+# These are no part of an event's contents. They may differ from one attempt to the next, the source after a rename.
+_INCIDENTAL = TRACE_CONTEXT | {"id", "time", "source"}
 _REMEMBERED_EVENTS = 50_000
 
 # An event's source and id, and the number of the replay that applies it again, or 0.

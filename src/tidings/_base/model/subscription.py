@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Concatenate, Generic, Literal, ParamSpec, Protocol, Required, TypedDict, TypeVar
+from typing import Any, Concatenate, Generic, Literal, NamedTuple, ParamSpec, Protocol, Required, TypedDict, TypeVar
 
 from tidings._base import limits
 from tidings._base.errors import ConfigurationError
@@ -117,6 +117,21 @@ def check_origin(renamed_from: str | None, new: bool, *names: str) -> None:
             raise ConfigurationError(f"renamed_from must be the old name, and {renamed_from!r} is the present one")
 
 
+class FirstName(NamedTuple):
+    """The name that a subscription had before any rename, from which the ids of what it publishes are derived."""
+
+    app: str
+    own: str
+
+    @classmethod
+    def of(cls, app: str, full: str) -> "FirstName":
+        return cls(app, full.removeprefix(f"{app}."))
+
+    @property
+    def full(self) -> str:
+        return f"{self.app}.{self.own}"
+
+
 class Subscription:
     """A handler on a topic, with its name and its checked options."""
 
@@ -135,6 +150,7 @@ class Subscription:
             )
         self.app = app
         self.name = f"{app}.{limits.check_name(options['name'], 'a subscription')}"
+        self.first_name = FirstName.of(app, self.name)  # A worker sets it from the catalogue as it starts.
         self.app_renamed_from: str | None = None
         self.topic = topic
         self.handler = handler

@@ -1,4 +1,4 @@
-"""The rename of a subscription, which carries its progress, dead letters, replays and pause to the new name.
+"""The rename of a subscription, which carries its progress, dead letters, replays, pause and ids to the new name.
 
 Registering the new name is the step that makes it so. All before that can be repeated, and is done by one worker at a
 time, once the old name has no workers. After it, the old name is deleted.
@@ -30,6 +30,7 @@ from tidings._core.catalogue.catalogue import (
     Catalogue,
     EntryKind,
 )
+from tidings._core.catalogue.first_names import FIRST_NAMES, first_name_of
 from tidings._core.client.connection import Connection
 from tidings._core.client.election import ELECTIONS, election_group
 from tidings._core.dead_letters.decisions import copy_letters
@@ -225,6 +226,7 @@ async def _take_over(connection: Connection, name: str, app: str, old_name: Call
         new = await RegisteredSubscription.of(connection, name, entry)
         entry.letters_from = (await connection.engine.locate(DEAD_LETTERS.name, "end"))[new.letter_store.partition]
         await _copy(connection, old, new)
+        await catalogue.put(FIRST_NAMES, name, first_name_of(catalogue, old.registration.app, old.name))
         await catalogue.put(RENAMES, old.name, name)
         if catalogue.get(RENAMES, name):  # It takes an old name back.
             await catalogue.remove(RENAMES, name)

@@ -127,7 +127,7 @@ class HandlerTask:
         self.timed_out = False
         self.watch = TaskWatch()
         self.spent = False
-        self.cause = Cause(calls.subscription.name, calls.failed_batches)
+        self.cause = Cause(calls.subscription.first_name.full, calls.failed_batches)
         self._calls = calls
         self._context = calls.context.copy()
         self._context.run(causing.set, self.cause)

@@ -24,6 +24,7 @@ from tidings._core.catalogue.catalogue import (
     TopicDeclaration,
 )
 from tidings._core.catalogue.declarations import declaration_of, reader_of
+from tidings._core.catalogue.first_names import FIRST_NAMES, keep_first_names_apart
 from tidings._core.catalogue.replays import Replays
 from tidings._core.catalogue.times import locate_time
 from tidings._core.client.connection import Connection
@@ -129,6 +130,7 @@ async def _register(connection: Connection, subscriptions: Sequence[Subscription
         # Looking again after locating means that of two first workers, neither starts later than the other began.
         await catalogue.refresh()
     changed = {it.name for it in registered if _take_up_known(catalogue, it)}
+    await keep_first_names_apart(catalogue, subscriptions)
 
     async def enter(subscription: Subscription, entry: Registration) -> None:
         topic, name = subscription.topic, subscription.name
@@ -181,6 +183,8 @@ async def register_again(connection: Connection, subscription: Subscription, los
         return
     lost.start = [min(start, end) for start, end in zip(lost.start, ends, strict=False)]
     lost.letters_from = 0  # Its newest letters may lie below where its first ones did.
+    if subscription.first_name.full != subscription.name:
+        await catalogue.put(FIRST_NAMES, subscription.name, subscription.first_name)
     await catalogue.put(REGISTRATIONS, subscription.name, lost)
     await catalogue.refresh()
     await _register(connection, [subscription])

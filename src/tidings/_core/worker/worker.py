@@ -16,6 +16,7 @@ from tidings._base.runtime.component import Component, MetricSample, all_idle
 from tidings._base.runtime.open_files import make_room_for_files
 from tidings._base.runtime.tasks import Tasks, in_parts, wait_for_event
 from tidings._core.catalogue.catalogue import REGISTRATIONS
+from tidings._core.catalogue.first_names import first_name_of
 from tidings._core.client.connection import Connection
 from tidings._core.client.election import ELECTIONS, Election, Term
 from tidings._core.worker import web_server
@@ -147,13 +148,13 @@ class Worker(Component):
             return
         for each in subscriptions:  # A start that is looked up during a repartition would point anywhere afterwards.
             await self._connection.seals.wait_for_topic(each.topic.name)
-        subscriptions = [
-            keeping_outputs(self._connection, self.resources.bind_subscription(it)) for it in subscriptions
-        ]
+        bound = [self.resources.bind_subscription(it) for it in subscriptions]
         elected: dict[str, list[_Delivery]] = {}  # Those that share a limit have one election, and so one worker.
-        for subscription, registered in zip(
-            subscriptions, await register(self._connection, subscriptions), strict=True
+        for declared, each, registered in zip(
+            subscriptions, bound, await register(self._connection, bound), strict=True
         ):
+            declared.first_name = each.first_name = first_name_of(self._connection.catalogue, each.app, each.name)
+            subscription = keeping_outputs(self._connection, each)
             subscription.hooks = self.hooks
             self.subscriptions.append(subscription)
             for listener in self._listeners:
