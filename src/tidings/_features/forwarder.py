@@ -62,18 +62,17 @@ class Forwarder:
                     "Declare one, with a `where` that takes both kinds"
                 )
         self._core = core
-        self._names = core.name, options.get("name")
         self._source = source
         self._target = target
         self._transform = transform
         self._deletes = entities and deletions is not False
         self._passes: EventPredicate = lambda event, record: True
-        subscription = core.subscribe(source, self.forward, options, to=target)
+        self._subscription = core.subscribe(source, self.forward, options, to=target)
         if self._deletes:  # To delete the copy of an entity that a filter turns away, the handler must get it.
-            self._passes = subscription.take_filters()
+            self._passes = self._subscription.take_filters()
 
     async def forward(self, event: Any, message: Message) -> OutgoingRecord | None:
-        origin = (*self._names, message.source, message.id)
+        origin = (*self._subscription.first_name, message.source, message.id)
         id = derived_id(*origin, message.reapply) if message.reapply else derived_id(*origin)
         record = handling.get()
         assert record

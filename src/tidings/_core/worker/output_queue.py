@@ -70,7 +70,7 @@ def keeping_outputs(connection: Connection, subscription: Subscription) -> Subsc
     if subscription.to is None or not subscription.queues_outputs:
         return subscription
     maker = RecordMaker(
-        subscription.to, subscription.name, connection.source, connection.clock.stamp, connection.has_blobs
+        subscription.to, subscription.first_name.full, connection.source, connection.clock.stamp, connection.has_blobs
     )
     stamped = connection.stamped
 
