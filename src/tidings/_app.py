@@ -110,7 +110,7 @@ class App(Declarations):
 
         Raises InvalidEvent if it does not fit the topic's type or a limit, and PublishError if the engine did not
         confirm it. If the call is cancelled, the event may or may not be stored. Raises SchemaConflict if the topic's
-        type would break a subscription, and ConfigurationError if its declaration would lose events.
+        type would break a subscription.
         """
         attributes = correlated(attributes, correlation_id)
         return await writes.publish(self._core.connections.current(), topic, event, id, attributes, delay, replace)

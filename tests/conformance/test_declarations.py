@@ -4,21 +4,16 @@ import asyncio
 import logging
 from contextlib import AsyncExitStack, aclosing
 
-import msgspec
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from tidings import App, ConfigurationError, EngineError, EntityTopic, PublishError, Topic
+from tidings import App, EngineError, EntityTopic, PublishError, Topic
 from tidings._base.model.log import OutgoingRecord, TopicSpec
 from tidings.engines.conformance.support.stage import STEADY, Step, steps
 from tidings.engines.conformance.support.waiting import until
 from tidings.sqlalchemy import Database
 from tidings.testing import Harness
-
-
-class Numbered(msgspec.Struct):
-    n: int
 
 
 @pytest.fixture
@@ -226,61 +221,6 @@ async def test_each_difference_is_a_warning_with_both_sides_and_the_remedy(url, 
     ]
     for warning, parts in zip(warnings(), expected, strict=True):
         assert all(part in warning for part in (name, *parts)), warning
-
-
-async def test_a_topic_that_is_compacted_can_be_read_but_not_published_to_as_a_plain_one(url, name, warnings):
-    seen, plain = [], topic(name)
-    async with App("shop", url) as shop:
-        await shop.publish(EntityTopic(name, Step, key="key"), Step("a"))
-        for delay in (None, 0.01):
-            with pytest.raises(ConfigurationError, match=r"is compacted.*Declare it as an EntityTopic"):
-                await shop.publish(plain, Step("a", 1), delay=delay)
-        assert len([event async for event in shop.admin.events(name)]) == 1
-    async with consumer(url, name, seen).running():
-        await until(lambda: seen == [Step("a")])
-    assert "is declared as a Topic" in warnings()[-1]
-
-
-async def test_a_new_producer_cannot_give_the_same_entities_another_key(url, name):
-    by_key, by_number = EntityTopic(name, Step, key="key"), EntityTopic(name, Step, key="n")
-    async with App("shop", url) as shop, App("till", url) as till:
-        await shop.publish(by_key, Step("1"))
-        with pytest.raises(ConfigurationError, match=rf"key 'n', since shop .* key 'key'.*schema forget {name} shop"):
-            await till.publish(by_number, Step("2", 1))
-        assert [event.key async for event in shop.admin.events(name)] == [b"1"]
-        await shop.admin.forget_producer(name, "shop")
-        await till.publish(by_number, Step("2", 2))
-
-
-async def test_another_key_is_only_a_warning_where_it_may_be_right(sqlite_url, warnings):
-    for name, app, kind, key in [
-        ("changed", "shop", Step, "key"),
-        ("changed", "shop", Step, "n"),
-        ("retyped", "shop", Step, "key"),
-        ("retyped", "till", Numbered, "n"),
-        ("untyped", "shop", dict, "key"),
-        ("untyped", "till", dict, "n"),
-    ]:
-        async with App(app, sqlite_url) as producer:
-            event = {"n": 1} if kind is Numbered else {"key": "a", "n": 1}
-            await producer.publish(EntityTopic(name, kind, key=key), msgspec.convert(event, kind))
-    assert ["the key 'n'" in warning for warning in warnings()] == [True] * 3
-
-
-async def test_an_outbox_keeps_the_states_to_which_a_new_producer_gave_another_key(sqlite_url, tmp_path):
-    async with App("shop", sqlite_url) as shop:
-        await shop.publish(EntityTopic("states", Step, key="key"), Step("1"))
-    till, sql = App("till", sqlite_url), sa.create_engine(f"sqlite:///{tmp_path}/till.db")
-    db = Database(till, sql)
-
-    async def refused():
-        return (await db.outbox()).refused
-
-    async with till.running():
-        with Session(sql) as session, session.begin():
-            db.publish(session, EntityTopic("states", Step, key="n"), Step("2", 1))
-        assert "with the key 'n'" in (await until(refused))[0].reason
-    sql.dispose()
 
 
 @pytest.mark.parametrize("stated", [20, 3])

@@ -391,7 +391,7 @@ async def test_a_large_output_keeps_its_place_and_one_that_is_refused_fails_only
         assert [len(blob) for _, blob in await stored(app, blobs)] == sizes
 
 
-async def test_an_output_for_a_plain_topic_that_exists_as_a_compacted_one_fails_its_attempt(sqlite_url):
+async def test_an_output_with_no_key_for_a_topic_that_is_compacted_fails_its_attempt(sqlite_url):
     app = App("shop", sqlite_url)
     app.subscribe(IN, name="work", to=Topic("states", Step), retry=ONCE)(lambda step: step)
 
@@ -402,7 +402,7 @@ async def test_an_output_for_a_plain_topic_that_exists_as_a_compacted_one_fails_
         await app.publish(EntityTopic("states", Step, key="key"), Step("a", 0))
         await app.publish(IN, Step("a", 1))
         async with app.running():
-            assert "Declare it as an EntityTopic" in (await until(errors))[0]
+            assert "needs a key" in (await until(errors))[0]
 
 
 async def test_a_redriven_letter_stays_until_its_output_is_stored(app):

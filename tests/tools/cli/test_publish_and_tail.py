@@ -35,7 +35,7 @@ async def test_tail_into_publish_copies_events_whole_to_another_engine(cli, sqli
         await app.delete(states, "gone")
     async with App("origin", sqlite_url) as app:
         for data in (b"\xff\x00", b""):
-            await app.publish(EntityTopic("source", bytes, key=lambda data: f"k{len(data)}"), data)
+            await app.publish(Topic("source", bytes, key=lambda data: f"k{len(data)}"), data)
         await app.publish(Topic("keyless", type(None)), None)
         originals = [event for name in ("source", "keyless") async for event in app.admin.events(name)]
 

@@ -1,11 +1,10 @@
-"""The catalogue's entries for a declared topic, and the checks of a declaration against the real topic."""
+"""The catalogue's entries for a declared topic, and warnings where the real topic differs from its declaration."""
 
 import logging
 from collections.abc import Sequence
 from typing import Any
 
 from tidings._base.codecs import Codec, JsonCodec
-from tidings._base.errors import ConfigurationError
 from tidings._base.model.durations import format_duration
 from tidings._base.model.keys import json_path
 from tidings._base.model.log import TopicSpec
@@ -14,7 +13,7 @@ from tidings._base.model.subscription import Subscription
 from tidings._base.model.topic import Topic
 from tidings._base.schemas.codec import SchemaCodec
 from tidings._base.schemas.codec_schemas import schema_of
-from tidings._base.schemas.contract import ConsumerSchema, Contract, ProducerSchema
+from tidings._base.schemas.contract import ConsumerSchema, ProducerSchema
 from tidings._core.catalogue.catalogue import TopicDeclaration
 
 log = logging.getLogger("tidings.catalogue")
@@ -42,31 +41,6 @@ def offer_of(app: str, codec: Codec[Any], may_break: Sequence[str] = ()) -> Prod
 
 def reader_of(app: str, subscription: Subscription) -> ConsumerSchema:
     return ConsumerSchema(app, schema_of(subscription.topic.codec, writing=False), subscription.filter is not None)
-
-
-def refuse_compaction(topic: Topic[Any], actual: TopicSpec) -> None:
-    """The publisher of a `Topic` counts on each event being kept."""
-    if actual.compacted and not topic.compacted:
-        raise ConfigurationError(
-            f"cannot publish to {topic.name!r} as a Topic, since it exists and is compacted: only the latest event of "
-            "each key would be kept. Declare it as an EntityTopic; or, to keep every event, use a new topic"
-        )
-
-
-def refuse_other_key(topic: str, contract: Contract, offer: ProducerSchema, ours: str, known: str) -> None:
-    """Keep a new producer of an entity topic from storing its states over those of other entities.
-
-    Only in one type are two names sure to be two fields. A producer on record may always restart, since another may
-    have changed the key.
-    """
-    same_type = offer.schema and all(contract.written_by(app) == offer.schema for app in contract.producers)
-    if ours != known and contract.producers and offer.app not in contract.producers and same_type:
-        other = next(iter(contract.producers))
-        raise ConfigurationError(
-            f"cannot publish to {topic!r} with the key {ours!r}, since {other} publishes the same type there with the "
-            f"key {known!r}: states would replace those of other entities. Declare the same key, or use a new topic. "
-            f"If that app no longer publishes, run `tidings schema forget {topic} {other}`"
-        )
 
 
 class MismatchWarnings:

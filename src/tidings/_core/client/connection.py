@@ -19,16 +19,9 @@ from tidings._base.runtime.clock import Clock
 from tidings._base.runtime.component import Component, all_idle
 from tidings._base.runtime.single_flight import CallOrder, SingleFlight
 from tidings._base.runtime.tasks import Tasks, in_parts
-from tidings._base.schemas.contract import ProducerSchema
 from tidings._core.catalogue.catalogue import CATALOGUE, DECLARATIONS, Catalogue, TopicDeclaration
-from tidings._core.catalogue.contracts import Contracts, contract_in
-from tidings._core.catalogue.declarations import (
-    MismatchWarnings,
-    declaration_of,
-    offer_of,
-    refuse_compaction,
-    refuse_other_key,
-)
+from tidings._core.catalogue.contracts import Contracts
+from tidings._core.catalogue.declarations import MismatchWarnings, declaration_of, offer_of
 from tidings._core.catalogue.delay_announcer import DelayAnnouncer
 from tidings._core.catalogue.partition_counts import PartitionCounts
 from tidings._core.catalogue.seals import Seals
@@ -228,16 +221,11 @@ class Connection:
             if topic.erasable:
                 await self.packer.make_erasable(topic.name)
 
-    async def compare_declaration(
-        self, actual: TopicSpec, ours: TopicDeclaration | None, offer: ProducerSchema | None
-    ) -> None:
-        """Warn or refuse if a publisher's key or subject is not the catalogue's, which it is about to replace."""
+    async def compare_declaration(self, topic: str, ours: TopicDeclaration | None) -> None:
+        """Warn if a publisher's key or subject is not the one in the catalogue, which it is about to replace."""
         if ours and (ours.key or ours.subject):
             await self.catalogue.refresh()
-            known = self.catalogue.get(DECLARATIONS, topic := actual.name)
-            if actual.compacted and offer and ours.key and known and known.key:
-                refuse_other_key(topic, contract_in(self.catalogue, topic), offer, ours.key, known.key)
-            self.warnings.compare_fields(topic, ours, known)
+            self.warnings.compare_fields(topic, ours, self.catalogue.get(DECLARATIONS, topic))
 
     def forget(self, topic: str) -> None:
         """Look the topic up again before its next use, since it may have been deleted."""
@@ -387,9 +375,8 @@ class Connection:
         # A program may make a Topic for each publish, so equal ones share the look-up.
         spec, _ = await self._declaring.join(_wanted(topic), lambda: self.ensure(topic, CATALOGUE))
         if not topic.internal:
-            refuse_compaction(topic, spec)
             offer = offer_of(self.source, topic.codec, topic.may_break)
-            await self.compare_declaration(spec, declaration := declaration_of(topic), offer)
+            await self.compare_declaration(topic.name, declaration := declaration_of(topic))
             await self.contracts.admit(topic.name, offer, declaration)
         if topic.erasable:
             await self.packer.make_erasable(topic.name)

@@ -14,7 +14,6 @@ from tidings._base.model.outgoing_records import Attributes
 from tidings._base.model.topic import Topic
 from tidings._base.runtime.component import Component
 from tidings._base.runtime.tasks import Tasks
-from tidings._base.schemas.contract import ProducerSchema
 from tidings._core.catalogue.catalogue import REGISTRATIONS, TopicDeclaration
 from tidings._core.catalogue.lineage import LINEAGE, Hop, Spans, spans_after
 from tidings._core.catalogue.replays import Replays
@@ -126,11 +125,9 @@ class Client:
         """Look the topic up again before its next use, since it may have been deleted."""
         self._connection.forget(topic)
 
-    async def compare_declaration(
-        self, actual: TopicSpec, ours: TopicDeclaration | None, offer: ProducerSchema | None
-    ) -> None:
-        """Warn if a publisher's key or subject is not the catalogue's, or raise if it would overwrite entities."""
-        await self._connection.compare_declaration(actual, ours, offer)
+    async def compare_declaration(self, topic: str, ours: TopicDeclaration | None) -> None:
+        """Warn if a publisher's key or subject is not the one in the catalogue."""
+        await self._connection.compare_declaration(topic, ours)
 
     # Writing. All of these raise PublishError if the engine does not confirm.
 

@@ -113,6 +113,7 @@ class OutputQueue:
         self._changed = changed
         self._outage = Backoff(f"storing the outputs of {subscription.name!r} in {self._topic.name!r}")
         self._is_prepared = False
+        self._needs_keys = False
         self._is_wary = subscription.at_most_once  # Some calls may have to store their own outputs.
         self._careful_until = 0.0  # All must, until then.
         self._appends: list[_Append] = []  # The first may be under way, and the last may be filling.
@@ -188,7 +189,7 @@ class OutputQueue:
         self.holds_back = True
         try:
             await self._connection.contracts.enrol(self._topic.codec)
-            await self._connection.prepare(self._topic)
+            self._needs_keys = (await self._connection.prepare(self._topic)).compacted
         except EngineError as error:
             raise Unavailable(str(error)) from error
         finally:
@@ -208,7 +209,7 @@ class OutputQueue:
             return None
         task.cause.outputs = ()
         for output in outputs:
-            if len(output.value or b"") > _LARGEST_QUEUED:
+            if len(output.value or b"") > _LARGEST_QUEUED or (output.key is None and self._needs_keys):
                 return self._store_in_call(task, outputs)
         if self._is_wary and self._needs_care(task):
             return self._store_in_call(task, outputs)

@@ -168,8 +168,8 @@ class Sender:
             destination = DESTINATION.decode(stored)
             try:
                 [spec] = await self._client.ensure(destination.spec)
-                await self._client.compare_declaration(spec, destination.declaration, offer := destination.offer())
-                if offer:
+                await self._client.compare_declaration(spec.name, destination.declaration)
+                if offer := destination.offer():
                     await self._client.contracts.admit(spec.name, offer, destination.declaration)
                 elif destination.declaration is not None:
                     await self._client.catalogue.put(DECLARATIONS, spec.name, destination.declaration)
