@@ -25,6 +25,7 @@ NAME_LENGTH = 100
 
 INTERNAL_PREFIX = "tidings."
 TICKS_PREFIX = "tidings.ticks."  # An app's name follows it.
+DATA_KEYS_TOPIC = "tidings.data-keys"
 UNREAD_PREFIX = "tidings.unread."  # Of the topic in which a source sets aside what does not fit its own.
 
 

@@ -1,10 +1,14 @@
+from contextlib import closing
+
 import pytest
 from confluent_kafka.admin import ConfigResource, NewTopic
 
-from tests.engines.kafka.driving import append, outgoing, read_all
+from tests.engines.kafka.driving import append, outgoing, read_all, read_batches
 from tidings._base.errors import ConfigurationError, NotFound, PublishError
 from tidings._base.model.log import TopicSpec
+from tidings._core.packing.data_keys import DATA_KEYS, KeyIndex
 from tidings.engines.conformance.support.waiting import until
+from tidings.engines.kafka import key_segments
 
 
 def settings_of(admin, topic):
@@ -24,6 +28,34 @@ async def test_topics_keep_everything_unless_declared_otherwise(engine, admin, u
     assert state["cleanup.policy"] == brief["cleanup.policy"] == "compact"
     assert state["delete.retention.ms"] == "60566400000"  # The most that Confluent Cloud takes.
     assert brief["delete.retention.ms"] == "90000"
+
+
+async def test_the_topic_of_data_keys_is_made_with_a_deadline_for_compaction(connect, url, admin, unique):
+    prefix = unique("made") + "."
+    await (await connect(f"{url}?prefix={prefix}")).ensure([DATA_KEYS])
+    assert settings_of(admin, prefix + DATA_KEYS.name)["max.compaction.lag.ms"] == str(7 * 86_400_000)
+
+
+async def test_an_erased_data_key_is_compacted_away_though_nothing_more_is_published(
+    connect, url, admin, unique, monkeypatch
+):
+    monkeypatch.setattr(key_segments, "_CHECK_INTERVAL", 0.1)
+    monkeypatch.setattr(key_segments, "_QUIET_FOR", 0.5)
+    prefix = unique("quiet") + "."
+    name, hasty = prefix + DATA_KEYS.name, {"segment.ms": "1", "max.compaction.lag.ms": "1"}
+    admin.create_topics([NewTopic(name, 1, config={"cleanup.policy": "compact"} | hasty)])[name].result()
+    engine = await connect(f"{url}?prefix={prefix}")
+    await engine.ensure([DATA_KEYS])
+    await append(engine, [outgoing(DATA_KEYS.name, value) for value in (b"secret", None)])
+
+    async def is_gone():
+        return not any(record.value for record in await read_all(engine, DATA_KEYS.name))
+
+    await until(is_gone, interval=0.1)
+    with closing(KeyIndex()) as index:
+        for batch in await read_batches(engine, DATA_KEYS.name):
+            index.apply(batch)
+        assert index.erasures() == []
 
 
 async def test_a_topic_that_someone_else_made_is_used_as_it_is(engine, admin, unique):

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec import Struct
 
 from tidings._base.errors import ConfigurationError, EngineError, FormatError, NotFound
-from tidings._base.limits import UNREAD_PREFIX
+from tidings._base.limits import DATA_KEYS_TOPIC, UNREAD_PREFIX
 from tidings._base.model.formats import Format
 from tidings._base.model.log import Batch, OutgoingRecord, Record, TopicSpec
 from tidings._base.model.outgoing_records import random_id
@@ -29,7 +29,7 @@ from tidings.engines.interface import Engine
 if TYPE_CHECKING:
     from nacl.secret import Aead
 
-DATA_KEYS = TopicSpec("tidings.data-keys", 1, retention=7 * 86_400, compacted=True)
+DATA_KEYS = TopicSpec(DATA_KEYS_TOPIC, 1, retention=7 * 86_400, compacted=True)
 TRUSTED_FOR = 0.5
 _SECRET_BYTES = 32
 

@@ -13,9 +13,11 @@ from tidings.engines.guarded import GuardedEngine, RawReader
 from tidings.engines.interface import Engine, GroupState, Membership, Settings, Size
 from tidings.engines.kafka.address import KafkaAddress, parse
 from tidings.engines.kafka.groups import GroupRuntime, KafkaMembership
+from tidings.engines.kafka.key_segments import keep_ending_segments
 from tidings.engines.kafka.log import KafkaLog
 from tidings.engines.kafka.progress_topic import ProgressKeys, ProgressTopic
 from tidings.engines.kafka.records import BinaryRecord, seconds_of
+from tidings.engines.kafka.topic_settings import ERASED_KEY_DAYS
 from tidings.engines.prefix import with_prefix
 
 
@@ -48,6 +50,7 @@ class KafkaEngine(GuardedEngine):
     async def greet(self) -> None:
         await self._log.admin.greet()
         self._tasks.keep_running("checking the settings of topics", self._log.topics.watch)
+        self._tasks.keep_running("ending the segments of data keys", lambda: keep_ending_segments(self._log))
 
     async def ping(self) -> None:
         await self._log.admin.ping()
@@ -72,8 +75,8 @@ class KafkaEngine(GuardedEngine):
 
     async def shred(self, topic: str, partition: int, secrets: Mapping[int, bytes]) -> str | None:
         return (
-            f"Kafka keeps the data key until it compacts {topic}. That follows the end of its newest segment, at the "
-            "first write after 4 hours, if enough has changed. For a deadline, give that topic max.compaction.lag.ms."
+            f"Kafka keeps the data key until it compacts {topic}. That is due within {ERASED_KEY_DAYS} days, "
+            "as long as some process of Tidings stays connected."
         )
 
     async def append(self, records: Sequence[OutgoingRecord]) -> list[int | PublishError]:

@@ -4,9 +4,13 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from tidings._base.limits import DATA_KEYS_TOPIC
 from tidings._base.model.log import TopicSpec
 from tidings.engines.hazards import Hazard
 from tidings.engines.kafka.address import KafkaAddress
+
+SEGMENT_SECONDS = 4 * 3600
+ERASED_KEY_DAYS = 7
 
 # Tombstones have no setting for "keep". This one, 701 days, stands for it, since Confluent Cloud takes no more.
 _LONGEST_TOMBSTONES_MS = 60_566_400_000
@@ -18,13 +22,16 @@ _COMPACTED = {
     "min.compaction.lag.ms": "60000",  # Subscriptions that keep up see every change of an entity.
     # The newest segment is never compacted, and every scan must read it.
     "segment.bytes": str(64 * 1024 * 1024),
-    "segment.ms": str(4 * 3600 * 1000),
+    "segment.ms": str(SEGMENT_SECONDS * 1000),
 }
+# Otherwise Kafka waits until half of the topic is new, and an erased data key stays until then.
+_DATA_KEYS = {"max.compaction.lag.ms": str(ERASED_KEY_DAYS * 86400 * 1000)}
 
 
 def new_settings(spec: TopicSpec, replicas: int, min_replicas: int | None) -> dict[str, str]:
     return {
         **(_COMPACTED if spec.compacted else {"cleanup.policy": "delete"}),
+        **(_DATA_KEYS if spec.name.endswith(DATA_KEYS_TOPIC) else {}),  # Its name may have a prefix.
         **retention_settings(spec.compacted, spec.retention),
         "retention.bytes": "-1",
         "min.insync.replicas": str(min_replicas or _usual_min_replicas(replicas)),
