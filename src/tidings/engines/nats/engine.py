@@ -15,9 +15,10 @@ from tidings.engines.interface import Engine, Settings, Size
 from tidings.engines.leases import LeasedEngine, LeaseStore
 from tidings.engines.nats import appender, consumers
 from tidings.engines.nats.address import NatsAddress
-from tidings.engines.nats.api import JetStreamApi, Json
+from tidings.engines.nats.api import JetStreamApi, JetStreamError, Json
 from tidings.engines.nats.inspector import StreamInspector
 from tidings.engines.nats.internals import check_nats_py
+from tidings.engines.nats.link import FORBIDDEN
 from tidings.engines.nats.probe import probe
 from tidings.engines.nats.reader import NatsReader
 from tidings.engines.nats.records import NatsRecord
@@ -25,6 +26,7 @@ from tidings.engines.nats.store import NatsStore, leases_config, leases_name
 from tidings.engines.nats.streams import Stream, check_usable, topic_config
 from tidings.engines.nats.tombstones import TombstoneSweeper
 from tidings.engines.nats.topics import NatsTopics
+from tidings.engines.nats.update_lock import update_lock
 from tidings.engines.prefix import with_prefix
 from tidings.engines.truncation import Probe, ProbeRequest
 
@@ -106,10 +108,16 @@ class NatsEngine(LeasedEngine):
         return [stream.spec for stream in streams], reasons
 
     async def set_retention(self, topic: str, retention: float | None) -> None:
-        await self._topics.set_retention(topic, retention)
+        async with update_lock(await self._lock_store(), topic):
+            await self._topics.set_retention(topic, retention)
 
     async def repartition(self, topic: str, partitions: int) -> None:
-        await self._topics.repartition(topic, partitions)
+        try:
+            async with update_lock(await self._lock_store(), topic):
+                await self._topics.repartition(topic, partitions)
+        except JetStreamError as error:
+            if error.code != FORBIDDEN:
+                raise
 
     async def delete_topic(self, topic: str) -> None:
         await self._topics.delete(topic)
@@ -168,6 +176,12 @@ class NatsEngine(LeasedEngine):
         await self._tasks.cancel()
         await super().close()
         await self._api.close()
+
+    async def _lock_store(self) -> LeaseStore:
+        """It borrows this engine's connection, so it is not to be closed."""
+        await self.ensure([])
+        assert self._leases_config
+        return NatsStore(self._api, self._leases_config)
 
     async def _admit_leases(self, info: Json) -> None:
         check_usable(info["config"], keeps_latest=True)

@@ -111,12 +111,7 @@ class NatsTopics:
         if before.end > 1 or not before.native or before.spec.partitions == partitions:
             return
         subjects = partition_subjects(before.stem, partitions, before.spec.compacted)
-        try:
-            await self._api.call(f"STREAM.UPDATE.{before.name}", before.config | {"subjects": subjects})
-        except JetStreamError as error:
-            if error.code != FORBIDDEN:
-                raise
-            return
+        await self._api.call(f"STREAM.UPDATE.{before.name}", before.config | {"subjects": subjects})
         # Another client's first message may have come just before the update, on a subject that nobody would read.
         for subject in before.config["subjects"] if (await self.look_up(topic)).end > 1 else ():
             if subject not in subjects and await get_message(self._api, before.name, last_by_subj=subject):
