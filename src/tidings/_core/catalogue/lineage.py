@@ -1,5 +1,6 @@
 """A topic's lineage: the moves that its events have come through, for those who kept its earlier offsets elsewhere."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from contextlib import aclosing
 
@@ -53,23 +54,21 @@ class _Gaps:
 
     def __init__(self, end: int) -> None:
         self._first = self._end = end
-        self._gaps: list[tuple[int, int]] = []
-        self._is_open = False
+        self._gaps: list[int] = []  # The first offset of each, and the one after its last.
+        self._reach = 0  # All that was added lies below this.
+        self._is_open = False  # Whether it ends in a gap.
 
     def add(self, run: Run, bounds: Sequence[int]) -> None:
         self._first = min(self._first, run.first)
         for first, after, is_within in run.split(bounds):
-            if not is_within and self._is_open and first >= self._gaps[-1][1]:
-                self._gaps[-1] = self._gaps[-1][0], after
-            elif not is_within:
-                self._gaps.append((first, after))
-            self._is_open = not is_within
+            is_next, is_gap = first >= self._reach, not is_within
+            self._set(self._reach if is_next and is_gap and self._is_open else first, after, is_gap)
+            if is_next:
+                self._reach, self._is_open = after, is_gap
 
     def bounds(self) -> list[int]:
-        bounds = [self._first]
-        for first, after in sorted(self._gaps):
-            if len(bounds) > 1 and first <= bounds[-1]:
-                bounds[-1] = max(bounds[-1], after)
-            else:
-                bounds += first, after
-        return [*bounds, max(bounds[-1], self._end)]
+        return [self._first, *self._gaps, max([self._end, *self._gaps[-1:]])]
+
+    def _set(self, first: int, after: int, is_gap: bool) -> None:
+        low, high = bisect_left(self._gaps, first), bisect_right(self._gaps, after)
+        self._gaps[low:high] = [first] * (low % 2 != is_gap) + [after] * (high % 2 != is_gap)

@@ -259,22 +259,22 @@ def _digest(key: bytes | None, value: bytes | None, attributes: Mapping[str, str
 def _runs(
     sources: Sequence[int], outgoing: Sequence[OutgoingRecord], adopted: Mapping[int, int], stored: Sequence[int]
 ) -> list[Run]:
-    """An adopted record is a run by itself, since a kill may have left holes between such."""
-    pieces: list[tuple[int, list[int], list[int]]] = []
-    growing: dict[int, tuple[int, list[int], list[int]]] = {}
-    offsets = iter(stored)
-    for index, record in enumerate(outgoing):
-        if index in adopted:
-            growing.pop(record.partition, None)
-            pieces.append((record.partition, [sources[index]], [adopted[index]]))
-            continue
-        offset, piece = next(offsets), growing.get(record.partition)
-        if piece is None:
-            pieces.append(piece := (record.partition, [], []))
-            growing[record.partition] = piece
-        piece[1].append(sources[index])
-        piece[2].append(offset)
-    return [Run.of(*piece) for piece in pieces]
+    """One for each partition of the target. No two runs may overlap, in the source or in the target.
+
+    So if some records were adopted, each is a run by itself: a kill may have left holes between the adopted ones, and
+    the engine may have stored the others in another order.
+    """
+    if adopted:
+        offsets = iter(stored)
+        return [
+            Run.of(record.partition, [sources[index]], [adopted[index] if index in adopted else next(offsets)])
+            for index, record in enumerate(outgoing)
+        ]
+    pieces = defaultdict[int, tuple[list[int], list[int]]](lambda: ([], []))
+    for record, source, offset in zip(outgoing, sources, stored, strict=True):
+        pieces[record.partition][0].append(source)
+        pieces[record.partition][1].append(offset)
+    return [Run.of(partition, *piece) for partition, piece in pieces.items()]
 
 
 async def _verify(reader: Reader, spec: TopicSpec, records: Sequence[OutgoingRecord], offsets: Sequence[int]) -> None:
