@@ -74,4 +74,10 @@ def _apps() -> Iterator[Any]:
     if flask.has_app_context():
         yield flask.globals.app_ctx.app
     # Neither the extension nor its engine has a public way back to the app.
-    yield from (each for each in gc.get_objects() if issubclass(type(each), flask.Flask))
+    # A list of all objects would hold the tuples that other threads are building, which CPython then fails to resize.
+    kinds = _with_subclasses(flask.Flask)
+    yield from [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+
+
+def _with_subclasses(kind: type) -> list[type]:
+    return [kind, *(it for subclass in kind.__subclasses__() for it in _with_subclasses(subclass))]

@@ -76,10 +76,15 @@ class _Registries:
         self._found: list[ref[Any]] = []
         self._others = 0  # References to their classes, other than from those that were found.
         self._searches = Throttle(20, period=60)  # For a program that makes one for each call.
+        self._lock = threading.Lock()
 
     def current(self, *, throttled: bool = True) -> list[Any]:
+        with self._lock:  # Another thread's look holds references to the classes, which would be counted.
+            return self._look(throttled)
+
+    def _look(self, throttled: bool) -> list[Any]:
         found = [scoped for each in self._found if (scoped := each()) is not None]
-        kinds = tuple(_kinds())
+        kinds = list(_kinds())
         # Each instance refers to its class, so the heap is searched only when there may be a new one.
         if _references(kinds) - len(found) != self._others and (not throttled or self._searches.allows()):
             found = [each for each in gc.get_referrers(*kinds) if type(each) in kinds and hasattr(each, "registry")]
@@ -95,7 +100,7 @@ def _kinds() -> Iterator[type]:
         yield from kind.__subclasses__()
 
 
-def _references(kinds: tuple[type, ...]) -> int:
+def _references(kinds: list[type]) -> int:
     return sum(map(sys.getrefcount, kinds))
 
 
