@@ -79,5 +79,5 @@ def _apps() -> Iterator[Any]:
     yield from [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
 
 
-def _with_subclasses(kind: type) -> list[type]:
+def _with_subclasses(kind: type[Any]) -> list[type[Any]]:
     return [kind, *(it for subclass in kind.__subclasses__() for it in _with_subclasses(subclass))]
