@@ -51,8 +51,6 @@ def pytest_collection_modifyitems(config, items):
         if not config.getoption(option):
             config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
             items[:] = [item for item in items if not item.get_closest_marker(marker)]
-    # The conformance suite mostly waits and the rest mostly computes, so mixing the files keeps the cores evenly busy.
-    items.sort(key=lambda item: zlib.crc32(item.nodeid.partition("::")[0].encode()))
 
 
 @pytest.fixture(scope="session")
